@@ -1,0 +1,1 @@
+"""Problems, peers and timings. Each command is `python -m benchmarks.<name>`."""

@@ -1,0 +1,1 @@
+"""OptiQ and AdaptiveMomentum: two optimisers for JAX and Optax."""
