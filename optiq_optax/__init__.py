@@ -1,1 +1,5 @@
 """OptiQ and AdaptiveMomentum: two optimisers for JAX and Optax."""
+
+from optiq_optax._optiq.result import History, Result, Status
+from optiq_optax._optiq.solver import OptiQ, OptiQState, hessian_sparsity, minimize
+from optiq_optax._optiq.sparsity import Sparsity

@@ -1,0 +1,6 @@
+"""AdaptiveMomentum and its scale-free variant."""
+
+from optiq_optax._momentum.adaptive import adaptive_momentum, scale_by_adaptive_momentum
+from optiq_optax._momentum.stats import MomentumStats, momentum_stats
+
+__all__ = ["MomentumStats", "adaptive_momentum", "momentum_stats", "scale_by_adaptive_momentum"]

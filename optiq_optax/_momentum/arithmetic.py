@@ -1,0 +1,47 @@
+"""Dtype rules, and arithmetic whose value and derivative stay finite at zero."""
+
+import jax
+import jax.numpy as jnp
+
+
+def zeros_like(parameter: jax.Array) -> jax.Array:
+    """Zeros split like `parameter`, in its dtype or float32, whichever is wider."""
+    dtype = jnp.result_type(parameter)
+    is_wide = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4
+    return jnp.zeros_like(parameter, dtype if is_wide else jnp.float32)
+
+
+def real_dtype(x: jax.Array) -> jnp.dtype:
+    """The dtype of `abs(x)`."""
+    return jnp.finfo(x.dtype).dtype
+
+
+def times(scalar: jax.Array, x: jax.Array) -> jax.Array:
+    """`scalar * x` in the dtype of `x`, for trees that mix precisions."""
+    return scalar.astype(x.dtype) * x
+
+
+def inner(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Each coordinate's part of the real inner product."""
+    return (x.conj() * y).real
+
+
+def abs_sq(x: jax.Array) -> jax.Array:
+    """Each coordinate's part of the squared norm."""
+    return inner(x, x)
+
+
+def sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with derivative 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def ratio(numerator: jax.Array, denominator: jax.Array, otherwise: float) -> jax.Array:
+    """The quotient, or `otherwise` where the denominator is zero or not finite."""
+    usable = (denominator > 0) & jnp.isfinite(denominator)
+    return jnp.where(usable, numerator / jnp.where(usable, denominator, 1), otherwise)
+
+
+def weighted(weight: jax.Array, signal: jax.Array) -> jax.Array:
+    """`weight * signal`, where a zero weight also switches off a signal that has overflowed."""
+    return weight * jnp.where((weight == 0) & ~jnp.isfinite(signal), 0, signal)
