@@ -9,8 +9,8 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optiq_optax._momentum import arguments
-from optiq_optax._momentum.arithmetic import abs_sq, inner, ratio, sqrt
-from optiq_optax._momentum.core import Decision, Hyperparameters, Leaf, damped
+from optiq_optax._momentum.arithmetic import abs_sq, cosine, inner, ratio, sqrt
+from optiq_optax._momentum.core import Decision, Hyperparameters, Leaf, Signals, damped
 from optiq_optax._momentum.sums import AxisName, Terms
 
 
@@ -29,7 +29,7 @@ class _PublishedRule:
     def init(self, dtype: Any) -> AdaptiveMemory:
         return AdaptiveMemory(jnp.zeros((), dtype), jnp.zeros((), bool))
 
-    def terms(self, leaf: Leaf, hyper: Hyperparameters) -> Terms:
+    def terms(self, leaf: Leaf) -> Terms:
         return {
             "grad": abs_sq(leaf.grad),
             "change": abs_sq(leaf.grad - leaf.previous_grad),
@@ -37,22 +37,16 @@ class _PublishedRule:
             "agreement": inner(leaf.grad, leaf.previous_grad),
         }
 
-    def decide(
-        self,
-        sums: Terms,
-        variance: jax.Array,
-        count: jax.Array,
-        memory: AdaptiveMemory,
-        hyper: Hyperparameters,
-    ) -> Decision:
+    def decide(self, signals: Signals, memory: AdaptiveMemory, hyper: Hyperparameters) -> Decision:
+        count, _, sums, variance = signals
         grad_norm = sqrt(sums["grad"])
         curvature = jnp.where(count > 1, ratio(sqrt(sums["change"]), sqrt(sums["step"]), 1), 1)
-        cosine = jnp.maximum(ratio(sums["agreement"], grad_norm * memory.grad_norm, 0), -1)
-        restarted = (count > 1) & (cosine < hyper.restart_threshold)
+        agreement = cosine(sums["agreement"], grad_norm, memory.grad_norm)
+        restarted = (count > 1) & (agreement < hyper.restart_threshold)
         return Decision(
             beta=damped(curvature, variance, hyper),
             retained=jnp.where(memory.restart_pending, hyper.restart_factor, 1),
-            mass=1 - hyper.b1 ** count.astype(hyper.b1.dtype),
+            mass=1 - hyper.b1**count,
             restarted=restarted,
             curvature=curvature,
             variance=variance,

@@ -42,6 +42,11 @@ def ratio(numerator: jax.Array, denominator: jax.Array, otherwise: float) -> jax
     return jnp.where(usable, numerator / jnp.where(usable, denominator, 1), otherwise)
 
 
+def cosine(product: jax.Array, norm: jax.Array, other_norm: jax.Array) -> jax.Array:
+    """From an inner product and two norms: 0 if either vanishes, and never rounded below -1."""
+    return jnp.maximum(ratio(product, norm * other_norm, otherwise=0), -1)
+
+
 def weighted(weight: jax.Array, signal: jax.Array) -> jax.Array:
     """`weight * signal`, where a zero weight also switches off a signal that has overflowed."""
     return weight * jnp.where((weight == 0) & ~jnp.isfinite(signal), 0, signal)

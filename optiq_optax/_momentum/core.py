@@ -11,7 +11,7 @@ import optax
 from optiq_optax._momentum import arithmetic, window
 from optiq_optax._momentum.arithmetic import abs_sq, sqrt, times, weighted
 from optiq_optax._momentum.stats import MomentumStats
-from optiq_optax._momentum.sums import AxisName, Terms, leaf_sums, tree_sums
+from optiq_optax._momentum.sums import AxisName, Terms, leaf_sums, tree_size, tree_sums
 
 
 class MomentumState(NamedTuple):
@@ -47,8 +47,16 @@ class Leaf(NamedTuple):
     grad: jax.Array
     previous_grad: jax.Array
     mu: jax.Array
-    nu: jax.Array
     step: Any  # The change in the parameter since the last call, if the rule needs parameters.
+
+
+class Signals(NamedTuple):
+    """What a step measured over all coordinates."""
+
+    count: jax.Array  # From 1, as a float.
+    size: float  # The number of coordinates.
+    sums: Terms
+    variance: jax.Array  # In the window, averaged over coordinates.
 
 
 class Decision(NamedTuple):
@@ -71,18 +79,11 @@ class Rule(Protocol):
     def init(self, dtype: Any) -> Any:
         """The rule's scalars before the first step."""
 
-    def terms(self, leaf: Leaf, hyper: Hyperparameters) -> Terms:
+    def terms(self, leaf: Leaf) -> Terms:
         """The arrays whose sums `decide` receives."""
 
-    def decide(
-        self,
-        sums: Terms,
-        variance: jax.Array,
-        count: jax.Array,
-        memory: Any,
-        hyper: Hyperparameters,
-    ) -> Decision:
-        """The choice for step `count`, which starts at 1."""
+    def decide(self, signals: Signals, memory: Any, hyper: Hyperparameters) -> Decision:
+        """This step's choice."""
 
 
 def damped(curvature: jax.Array, variance: jax.Array, hyper: Hyperparameters) -> jax.Array:
@@ -231,13 +232,15 @@ def _step(
     per_leaf = []
     for index, grad in enumerate(grads):
         step = params and params[index] - state.previous_params[index]
-        leaf = Leaf(grad, previous[index], state.mu[index], state.nu[index], step)
+        leaf = Leaf(grad, previous[index], state.mu[index], step)
         window_terms = slide.terms(index, previous[index]) if slide else {}
-        per_leaf.append(leaf_sums(rule.terms(leaf, hyper) | window_terms))
+        per_leaf.append(leaf_sums(rule.terms(leaf) | window_terms))
     sums = tree_sums(per_leaf, dtype, axis_name)
 
-    variance, new_window = slide.finish(sums, previous) if slide else (jnp.zeros((), dtype), None)
-    choice = rule.decide(sums, variance, count, state.memory, hyper)
+    size = float(tree_size(grads, axis_name))
+    spread, new_window = slide.finish(sums, previous) if slide else (jnp.zeros((), dtype), None)
+    signals = Signals(count.astype(dtype), size, sums, spread / size)
+    choice = rule.decide(signals, state.memory, hyper)
     stats = MomentumStats(
         choice.beta, choice.curvature, choice.variance, state.stats.restarts + choice.restarted
     )
@@ -255,7 +258,7 @@ def _step(
         times(hyper.b2, v) + times(hyper.one_minus_b2, abs_sq(g))
         for v, g in zip(state.nu, grads, strict=True)
     ]
-    mu_scale, nu_scale = 1 / choice.mass, 1 / (1 - hyper.b2 ** count.astype(dtype))
+    mu_scale, nu_scale = 1 / choice.mass, 1 / (1 - hyper.b2**signals.count)
     directions = [
         times(mu_scale, m) / _denominator(times(nu_scale, v), hyper).astype(m.dtype)
         for m, v in zip(mu, nu, strict=True)

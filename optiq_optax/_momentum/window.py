@@ -17,7 +17,7 @@ from jax import lax
 
 from optiq_optax._momentum import ring
 from optiq_optax._momentum.arithmetic import abs_sq, times, weighted
-from optiq_optax._momentum.sums import AxisName, Terms, leaf_sums, tree_size, tree_sums
+from optiq_optax._momentum.sums import AxisName, Terms, leaf_sums, tree_sums
 
 # The sum's relative error is at most about this many roundings. On steady gradients it means one
 # pass over the rings in this many laps.
@@ -81,12 +81,12 @@ class Slide:
         return {"entering": abs_sq(entering), "leaving": abs_sq(leaving)}
 
     def finish(self, sums: Terms, previous: Sequence[jax.Array]) -> tuple[jax.Array, WindowState]:
-        """The mean variance of a coordinate, and the window for the next step."""
+        """The variance summed over coordinates, and the window for the next step."""
         state = self.state
         added = weighted(self.held * self.share_in, sums["entering"])
         removed = weighted(self.share_out * (self.held + 1), sums["leaving"])
         total = state.squared_deviations + added
-        variance = total * self.share_in / float(tree_size(self.grads, self.axis_name))
+        variance = total * self.share_in
 
         remaining, turnover = total - removed, state.turnover + added
         # Using every sum here also makes XLA finish reading the state before it writes any.
