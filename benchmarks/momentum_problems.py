@@ -15,6 +15,8 @@ import scipy.optimize
 from sklearn import datasets
 from sklearn.preprocessing import scale
 
+from benchmarks.momentum_common import evaluation_point
+
 
 class Problem(NamedTuple):
     """Solved once `loss` falls below `target`."""
@@ -31,13 +33,12 @@ def steps_to_target(
     optimizer: optax.GradientTransformation,
     problem: Problem,
     max_steps: int,
-    answer: Callable[[Any, jax.Array], jax.Array] = lambda state, x: x,
 ) -> tuple[jax.Array, optax.OptState]:
-    """The steps until the loss at `answer` is below the target, or `max_steps`; and the state."""
+    """The steps until the loss is below the target, or `max_steps`; and the state."""
 
     def unsolved(carry: Any) -> jax.Array:
         count, x, state = carry
-        loss = problem.loss(jnp.where(count == 0, x, answer(state, x)))
+        loss = problem.loss(evaluation_point(state, x))
         return (count < max_steps) & (loss >= problem.target) & jnp.isfinite(loss)
 
     def step(carry: Any) -> Any:
@@ -47,7 +48,9 @@ def steps_to_target(
 
     start = jnp.asarray(problem.start)
     count, x, state = jax.lax.while_loop(unsolved, step, (0, start, optimizer.init(start)))
-    return jnp.where(problem.loss(answer(state, x)) < problem.target, count, max_steps), state
+    return jnp.where(
+        problem.loss(evaluation_point(state, x)) < problem.target, count, max_steps
+    ), state
 
 
 def _relative(

@@ -72,7 +72,10 @@ def with_step_size(
     def decay_if_params(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if params is not None:
             return decay.update(updates, state, params)
-        if callable(weight_decay) or isinstance(weight_decay, jax.core.Tracer) or weight_decay:
+        if isinstance(weight_decay, jax.core.Tracer):
+            # Usually the default 0, traced by `inject_hyperparams`. Any other value must show.
+            return jax.tree.map(lambda u: jnp.where(weight_decay == 0, u, jnp.nan), updates), state
+        if callable(weight_decay) or weight_decay:
             raise ValueError("`weight_decay` needs `params`: call `update(grads, state, params)`.")
         return updates, state
 
@@ -84,12 +87,12 @@ def with_step_size(
 
 
 def _floating_dtype(value: Any) -> np.dtype:
-    error = ValueError(f"`history_dtype` must be a real floating-point dtype, got {value!r}.")
+    error = ValueError(f"`history_dtype` must be a float of 16 bits or more, got {value!r}.")
     try:
         dtype = jnp.result_type(value)
     except TypeError as cause:
         raise error from cause
-    if not jnp.issubdtype(dtype, jnp.floating):
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         raise error
     return dtype
 

@@ -11,7 +11,7 @@ import optax
 from optiq_optax._momentum import arithmetic, window
 from optiq_optax._momentum.arithmetic import abs_sq, sqrt, times, weighted
 from optiq_optax._momentum.stats import MomentumStats
-from optiq_optax._momentum.sums import AxisName, Terms, leaf_sums, tree_size, tree_sums
+from optiq_optax._momentum.sums import AxisName, Terms, tree_size, tree_sums
 
 
 class MomentumState(NamedTuple):
@@ -234,20 +234,21 @@ def _step(
         step = params and params[index] - state.previous_params[index]
         leaf = Leaf(grad, previous[index], state.mu[index], step)
         window_terms = slide.terms(index, previous[index]) if slide else {}
-        per_leaf.append(leaf_sums(rule.terms(leaf) | window_terms))
+        per_leaf.append(rule.terms(leaf) | window_terms)
     sums = tree_sums(per_leaf, dtype, axis_name)
 
     size = float(tree_size(grads, axis_name))
     spread, new_window = slide.finish(sums, previous) if slide else (jnp.zeros((), dtype), None)
     signals = Signals(count.astype(dtype), size, sums, spread / size)
     choice = rule.decide(signals, state.memory, hyper)
-    stats = MomentumStats(
-        choice.beta, choice.curvature, choice.variance, state.stats.restarts + choice.restarted
-    )
+    restarts = state.stats.restarts + choice.restarted.astype(jnp.int32)
+    stats = MomentumStats(choice.beta, choice.curvature, choice.variance, restarts)
 
-    # Always true, but known only once the old state has been read. XLA overwrites a donated
-    # buffer in place only if the write depends on every read; otherwise it makes a copy.
-    was_read = ~(sum(map(jnp.abs, sums.values())) < 0) & (not slide or new_window.cursor >= 0)
+    # Always true, but known only once the old state has been read: XLA overwrites a donated buffer
+    # in place only if the write depends on every read. The division keeps XLA from copying the
+    # calculation into each leaf's kernel.
+    reads = [*sums.values(), new_window.cursor.astype(dtype)] if slide else sums.values()
+    was_read = ~(1 / sum(map(jnp.abs, reads)) < 0)
 
     def overwrite(old: list[jax.Array] | None, new: Any) -> Any:
         return old and [jnp.where(was_read, n, o) for o, n in zip(old, new, strict=True)]

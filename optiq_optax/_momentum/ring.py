@@ -22,34 +22,49 @@ _SHARD_COUNTS = 2**10 * 3**2 * 5 * 7
 
 def allocate(zeros: jax.Array, slots: int, dtype: Any) -> jax.Array:
     """An empty ring for the leaf of which `zeros` is the image."""
-    if dtype is not None and not jnp.iscomplexobj(zeros):
-        zeros = zeros.astype(dtype)
+    if dtype is not None and not jnp.iscomplexobj(zeros) and dtype.itemsize < zeros.itemsize:
+        zeros = _encode(zeros, dtype)
     rows = jnp.atleast_1d(zeros)
     return lax.collapse(jnp.tile(rows[:, None], (1, slots) + (1,) * (rows.ndim - 1)), 0, 2)
 
 
 def as_stored(gradient: jax.Array, ring: jax.Array) -> jax.Array:
-    """`gradient` as it would read back from `ring`."""
+    """`gradient` as it would read back from `ring`. Rounding has derivative zero."""
     if gradient.dtype == ring.dtype:
         return gradient
     # XLA may drop a pair of casts, but not `reduce_precision`.
-    info = jnp.finfo(ring.dtype)
-    clipped = jnp.clip(gradient, float(info.min), float(info.max))
+    info = jnp.finfo(_value_dtype(ring))
+    clipped = jnp.clip(lax.stop_gradient(gradient), float(info.min), float(info.max))
     return lax.reduce_precision(clipped, info.nexp, info.nmant)
 
 
 def read(ring: jax.Array, slot: jax.Array, like: jax.Array, local: bool) -> jax.Array:
     """One slot, in the shape and dtype of `like`."""
-    stored = lax.dynamic_index_in_dim(_unfold(ring, like, local), slot, axis=1, keepdims=False)
-    return stored.reshape(like.shape).astype(like.dtype)
+    unfolded = _unfold(ring, like, local)
+    stored = lax.dynamic_index_in_dim(unfolded, slot, 1, False, allow_negative_indices=False)
+    values = stored.view(jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
+    return values.reshape(like.shape).astype(like.dtype)
 
 
 def write(ring: jax.Array, slot: jax.Array, gradient: jax.Array, local: bool) -> jax.Array:
     """The ring with one slot replaced."""
     unfolded = _unfold(ring, gradient, local)
-    stored = as_stored(gradient, ring).astype(ring.dtype)
+    stored = _encode(as_stored(gradient, ring), _value_dtype(ring))
     stored = stored.reshape(unfolded.shape[:1] + unfolded.shape[2:])
-    return lax.dynamic_update_index_in_dim(unfolded, stored, slot, axis=1).reshape(ring.shape)
+    written = lax.dynamic_update_index_in_dim(
+        unfolded, stored, slot, axis=1, allow_negative_indices=False
+    )
+    return written.reshape(ring.shape)
+
+
+def _value_dtype(ring: jax.Array) -> Any:
+    return jnp.bfloat16 if ring.dtype == jnp.uint16 else ring.dtype
+
+
+def _encode(values: jax.Array, dtype: Any) -> jax.Array:
+    # As bits, since XLA's CPU backend would widen a whole bfloat16 ring to reach one slot.
+    values = values.astype(dtype)
+    return values.view(jnp.uint16) if dtype == jnp.bfloat16 else values
 
 
 def _unfold(ring: jax.Array, like: jax.Array, local: bool) -> jax.Array:

@@ -50,7 +50,7 @@ class _ScaleFreeRule:
         grad_norm = sqrt(sums["grad"])
         curvature = jnp.minimum(ratio(sqrt(sums["change"]), grad_norm + memory.grad_norm, 1), 1)
         mean_nu = hyper.b2 * memory.mean_nu + hyper.one_minus_b2 * sums["grad"] / signals.size
-        mean_nu_hat = mean_nu / (1 - hyper.b2**signals.count)
+        mean_nu_hat = mean_nu / -jnp.expm1(signals.count * jnp.log1p(-hyper.one_minus_b2))
         # Capped, so that one spike cannot replace the whole momentum.
         variance = jnp.fmin(ratio(signals.variance, mean_nu_hat, 0), 1)
         beta = damped(curvature, variance, hyper)

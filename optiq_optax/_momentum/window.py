@@ -17,7 +17,7 @@ from jax import lax
 
 from optiq_optax._momentum import ring
 from optiq_optax._momentum.arithmetic import abs_sq, times, weighted
-from optiq_optax._momentum.sums import AxisName, Terms, leaf_sums, tree_sums
+from optiq_optax._momentum.sums import AxisName, Terms, tree_sums
 
 # The sum's relative error is at most about this many roundings. On steady gradients it means one
 # pass over the rings in this many laps.
@@ -134,15 +134,20 @@ def _refresh(
     slots, dtype = rings[0].size // grads[0].size, squared_deviations.dtype
     first = jnp.where(stale, cursor - older, cursor)
 
+    def deviations(slot: jax.Array, offsets: list[jax.Array]) -> list[jax.Array]:
+        slot, local = slot % slots, axis_name is not None
+        leaves = zip(rings, grads, offsets, strict=True)
+        return [(ring.read(stored, slot, g, local) - g) - offset for stored, g, offset in leaves]
+
     def add_slot(carry: _Pass) -> _Pass:
         seen = (carry.slot - first + 1).astype(dtype)
-        offsets, sums = [], []
-        for stored, grad, offset in zip(rings, grads, carry.offsets, strict=True):
-            past = ring.read(stored, carry.slot % slots, grad, axis_name is not None)
-            offsets.append(offset + times(1 / (seen + 1), (past - grad) - offset))
-            sums.append(leaf_sums({"deviation": abs_sq((past - grad) - offsets[-1])}))
-        added = (seen + 1) / seen * tree_sums(sums, dtype, axis_name)["deviation"]
-        return _Pass(carry.slot + 1, offsets, carry.squared_deviations + added)
+        share = 1 / (seen + 1)
+        terms = [{"total": abs_sq(d)} for d in deviations(carry.slot, carry.offsets)]
+        total = tree_sums(terms, dtype, axis_name)["total"]
+        # The comparison is false. It makes XLA read the slot again instead of storing a copy.
+        again = deviations(jnp.where(1 / total < 0, 0, carry.slot), carry.offsets)
+        offsets = [o + times(share, d) for o, d in zip(carry.offsets, again, strict=True)]
+        return _Pass(carry.slot + 1, offsets, carry.squared_deviations + seen * share * total)
 
     offsets = [
         jnp.where(stale, ring.as_stored(grad, stored) - grad, offset)
