@@ -4,6 +4,7 @@ python -m benchmarks.mnist MNIST_FOLDER [--seeds 5] [--epochs 20]
 """
 
 import argparse
+import collections
 import functools
 import statistics
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def compare(data: networks.Data, seeds: int, epochs: int) -> list[harness.Row]:
     model = networks.Perceptron()
     trainers = {name: networks.Trainer(model, f(LEARNING_RATE)) for name, f in FACTORIES.items()}
     run_epoch = {name: jax.jit(t.epoch, donate_argnums=0) for name, t in trainers.items()}
-    seconds, accuracy, restarts = ({name: [] for name in trainers} for _ in range(3))
+    seconds, accuracy, restarts = (collections.defaultdict[str, list](list) for _ in range(3))
     with tqdm(total=seeds * epochs, unit="epoch") as progress:
         for seed in range(seeds):
             runs = {name: trainer.init(data, seed) for name, trainer in trainers.items()}

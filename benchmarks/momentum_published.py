@@ -88,7 +88,7 @@ def experiment(case: tuple[str, str], folder: Path, seeds: int, epochs: int) -> 
 
 
 def table(task: str, results: dict[Any, list[Outcome]]) -> list[harness.Row]:
-    rows = []
+    rows: list[harness.Row] = []
     for name, reported in itertools.zip_longest(FACTORIES, REPORTED[task]):
         row = {"optimiser": name, "report": reported}
         outcomes = zip(("1e-3", "tuned"), results[task, name], results[task, "Adam"], strict=True)

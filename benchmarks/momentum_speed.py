@@ -19,7 +19,10 @@ from tqdm import tqdm
 import optiq_optax as oq
 from benchmarks import harness, networks
 
-VARIANTS = {"adaptive": oq.adaptive_momentum, "scale-free": oq.scale_free_momentum}
+VARIANTS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "adaptive": oq.adaptive_momentum,
+    "scale-free": oq.scale_free_momentum,
+}
 Optimizers = Mapping[str, optax.GradientTransformation]
 
 

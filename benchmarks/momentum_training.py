@@ -42,9 +42,9 @@ class Task(NamedTuple):
 class Scores(NamedTuple):
     """One entry for each run."""
 
-    loss: np.ndarray
-    accuracy: np.ndarray
-    restarts: np.ndarray
+    loss: Any
+    accuracy: Any
+    restarts: Any
 
 
 def train(

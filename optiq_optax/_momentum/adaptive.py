@@ -38,15 +38,15 @@ class _PublishedRule:
         }
 
     def decide(self, signals: Signals, memory: AdaptiveMemory, hyper: Hyperparameters) -> Decision:
-        count, _, sums, variance = signals
+        t, _, sums, variance = signals
         grad_norm = sqrt(sums["grad"])
-        curvature = jnp.where(count > 1, ratio(sqrt(sums["change"]), sqrt(sums["step"]), 1), 1)
+        curvature = jnp.where(t > 1, ratio(sqrt(sums["change"]), sqrt(sums["step"]), 1), 1)
         agreement = cosine(sums["agreement"], grad_norm, memory.grad_norm)
-        restarted = (count > 1) & (agreement < hyper.restart_threshold)
+        restarted = (t > 1) & (agreement < hyper.restart_threshold)
         return Decision(
             beta=damped(curvature, variance, hyper),
             retained=jnp.where(memory.restart_pending, hyper.restart_factor, 1),
-            mass=1 - hyper.b1**count,
+            mass=1 - hyper.b1**t,
             restarted=restarted,
             curvature=curvature,
             variance=variance,

@@ -1,4 +1,4 @@
-"""The update both variants share: measure a few sums, let the rule choose beta, take Adam's step."""
+"""The update both variants share: measure some sums, let the rule choose beta, take Adam's step."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from optiq_optax._momentum.sums import AxisName, Terms, tree_size, tree_sums
 class MomentumState(NamedTuple):
     """The state of both variants. Every tree in it is split across devices like the parameters."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: optax.Updates
     nu: optax.Updates
     previous_grad: optax.Updates | None  # None when the window holds it at full precision.
@@ -53,7 +53,7 @@ class Leaf(NamedTuple):
 class Signals(NamedTuple):
     """What a step measured over all coordinates."""
 
-    count: jax.Array  # From 1, as a float.
+    t: jax.Array  # The step, from 1, as a float.
     size: float  # The number of coordinates.
     sums: Terms
     variance: jax.Array  # In the window, averaged over coordinates.
@@ -160,8 +160,8 @@ def _update(
     params: optax.Params | None,
 ) -> tuple[optax.Updates, MomentumState]:
     """Unpacks the trees for `_step`, which sees only lists of non-empty arrays."""
-    mus, structure = jax.tree.flatten(state.mu)
-    active = [index for index, mu in enumerate(mus) if mu.size]
+    structure: Any = jax.tree.structure(state.mu)
+    active = [index for index, mu in enumerate(jax.tree.leaves(state.mu)) if mu.size]
 
     def unpack(tree: Any) -> list[Any]:
         leaves = structure.flatten_up_to(tree)
@@ -183,11 +183,11 @@ def _update(
     hyper = jax.tree.map(lambda x: jnp.real(x).astype(state.stats.beta.dtype), hyper)
     flat_params = like_state("parameter", params) if rule.needs_params else None
     directions, new = _step(rule, axis_name, hyper, grads, _map_trees(unpack, state), flat_params)
-    directions = [
+    outputs = [
         None if grad is None else direction.astype(jnp.result_type(grad, 1.0))
         for direction, grad in zip(directions, unpack(updates), strict=True)
     ]
-    return repack(updates, directions), _map_trees(lambda x, like: repack(like, x), new, state)
+    return repack(updates, outputs), _map_trees(lambda x, like: repack(like, x), new, state)
 
 
 def _cast(name: str, path: Any, mu: jax.Array, leaf: jax.Array | None) -> jax.Array:
@@ -247,7 +247,7 @@ def _step(
     # Always true, but known only once the old state has been read: XLA overwrites a donated buffer
     # in place only if the write depends on every read. The division keeps XLA from copying the
     # calculation into each leaf's kernel.
-    reads = [*sums.values(), new_window.cursor.astype(dtype)] if slide else sums.values()
+    reads = [*sums.values(), new_window.cursor.astype(dtype)] if new_window else sums.values()
     was_read = ~(1 / sum(map(jnp.abs, reads)) < 0)
 
     def overwrite(old: list[jax.Array] | None, new: Any) -> Any:
@@ -259,7 +259,7 @@ def _step(
         times(hyper.b2, v) + times(hyper.one_minus_b2, abs_sq(g))
         for v, g in zip(state.nu, grads, strict=True)
     ]
-    mu_scale, nu_scale = 1 / choice.mass, 1 / (1 - hyper.b2**signals.count)
+    mu_scale, nu_scale = 1 / choice.mass, 1 / (1 - hyper.b2**signals.t)
     directions = [
         times(mu_scale, m) / _denominator(times(nu_scale, v), hyper).astype(m.dtype)
         for m, v in zip(mu, nu, strict=True)

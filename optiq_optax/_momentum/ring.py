@@ -32,10 +32,11 @@ def as_stored(gradient: jax.Array, ring: jax.Array) -> jax.Array:
     """`gradient` as it would read back from `ring`. Rounding has derivative zero."""
     if gradient.dtype == ring.dtype:
         return gradient
+    info, gradient = jnp.finfo(_value_dtype(ring)), lax.stop_gradient(gradient)
+    if info.nexp < jnp.finfo(gradient.dtype).nexp:
+        gradient = jnp.clip(gradient, float(info.min), float(info.max))
     # XLA may drop a pair of casts, but not `reduce_precision`.
-    info = jnp.finfo(_value_dtype(ring))
-    clipped = jnp.clip(lax.stop_gradient(gradient), float(info.min), float(info.max))
-    return lax.reduce_precision(clipped, info.nexp, info.nmant)
+    return lax.reduce_precision(gradient, info.nexp, info.nmant)
 
 
 def read(ring: jax.Array, slot: jax.Array, like: jax.Array, local: bool) -> jax.Array:

@@ -16,8 +16,8 @@ from optiq_optax._momentum.sums import AxisName, Terms
 # The noise level averages curvature**2 over about 100 steps: 1/2 for independent gradients, and
 # near 0 on a smooth path, whose few sharp turns are too brief to raise it.
 _NOISE_DECAY = 0.99
-# Pure noise lowers the restart threshold by half of this, out of reach of chance disagreement.
-_NOISE_MARGIN = 0.6
+# Pure noise so lowers the restart threshold by 1, since restarts by chance only slow training.
+_NOISE_MARGIN = 2
 
 
 class ScaleFreeMemory(NamedTuple):
@@ -50,16 +50,14 @@ class _ScaleFreeRule:
         grad_norm = sqrt(sums["grad"])
         curvature = jnp.minimum(ratio(sqrt(sums["change"]), grad_norm + memory.grad_norm, 1), 1)
         mean_nu = hyper.b2 * memory.mean_nu + hyper.one_minus_b2 * sums["grad"] / signals.size
-        mean_nu_hat = mean_nu / -jnp.expm1(signals.count * jnp.log1p(-hyper.one_minus_b2))
+        mean_nu_hat = mean_nu / -jnp.expm1(signals.t * jnp.log1p(-hyper.one_minus_b2))
         # Capped, so that one spike cannot replace the whole momentum.
         variance = jnp.fmin(ratio(signals.variance, mean_nu_hat, 0), 1)
         beta = damped(curvature, variance, hyper)
 
         noise = _NOISE_DECAY * memory.noise + (1 - _NOISE_DECAY) * curvature**2
         agreement = cosine(sums["agreement"], grad_norm, sqrt(sums["momentum"]))
-        restarted = (signals.count > 1) & (
-            agreement < hyper.restart_threshold - _NOISE_MARGIN * noise
-        )
+        restarted = (signals.t > 1) & (agreement < hyper.restart_threshold - _NOISE_MARGIN * noise)
         mass = beta * memory.mass + (1 - beta)
         return Decision(
             beta=beta,
@@ -79,7 +77,7 @@ def scale_by_scale_free_momentum(
     eps: ArrayLike = 1e-8,
     eps_root: ArrayLike = 0.0,
     *,
-    curvature_sensitivity: ArrayLike = 0.05,
+    curvature_sensitivity: ArrayLike = 0.07,
     variance_sensitivity: ArrayLike = 0.1,
     window_size: int = 10,
     restart_threshold: ArrayLike = 0.0,
@@ -116,7 +114,7 @@ def scale_free_momentum(
     eps: ArrayLike = 1e-8,
     eps_root: ArrayLike = 0.0,
     *,
-    curvature_sensitivity: ArrayLike = 0.05,
+    curvature_sensitivity: ArrayLike = 0.07,
     variance_sensitivity: ArrayLike = 0.1,
     window_size: int = 10,
     restart_threshold: ArrayLike = 0.0,
@@ -136,7 +134,7 @@ def scale_free_momentum(
         curvature = |g - g_prev| / (|g| + |g_prev|)
         beta      = b1 / (1 + curvature_sensitivity * curvature + variance_sensitivity * variance)
         noise     = 0.99 * noise + 0.01 * curvature**2
-        m        *= restart_factor        if cos(g, m) < restart_threshold - 0.6 * noise
+        m        *= restart_factor        if cos(g, m) < restart_threshold - 2 * noise
         m         = beta * m + (1 - beta) * g
         direction = m / (sqrt(v_hat + eps_root) + eps)
 

@@ -47,5 +47,6 @@ def momentum_stats(opt_state: optax.OptState) -> MomentumStats:
     if len(found) > 1:
         places = ", ".join(f"opt_state{jax.tree_util.keystr(path[:-1])}" for path in found)
         raise ValueError(f"`opt_state` holds several momentum states; pass one of: {places}.")
+    (stats,) = found.values()
     # Flax wraps each array in a variable, which is a pytree node around it.
-    return MomentumStats(*jax.tree.leaves(*found.values()))
+    return MomentumStats(*jax.tree.leaves(stats))

@@ -75,9 +75,11 @@ def _partial_sums(terms: Terms, vectorise: bool) -> Terms:
     shape, size = next(iter(terms.values())).shape, _size(terms)
     if size <= _MAX_RUN:
         return _reduce(terms, shape, tuple(range(len(shape))))
-    if vectorise and size >= _UNROLLED * _MAX_RUN // 2 and size % _UNROLLED == 0:
+    if vectorise and size % _UNROLLED == 0:
         lanes = math.gcd(size // _UNROLLED, 16)
-        return jax.tree.map(jnp.sum, _reduce(terms, (-1, _UNROLLED, lanes), (1,)))
+        partial = _reduce(terms, (-1, _UNROLLED, lanes), (1,))
+        is_short = _size(partial) <= _MAX_RUN
+        return _partial_sums(partial, False) if is_short else jax.tree.map(jnp.sum, partial)
     runs = (shape[-1], *range(_MAX_RUN, 0, -1))
     run = next((n for n in runs if 64 <= n <= _MAX_RUN and size % n == 0), None)
     return _reduce(terms, (-1, run), (1,)) if run else jax.tree.map(jnp.sum, terms)
