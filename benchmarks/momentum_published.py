@@ -72,13 +72,14 @@ def on_mnist(folder: Path, name: str, seeds: int, epochs: int) -> list[Outcome]:
     def build(steps: int, rate: jax.Array) -> Any:
         return FACTORIES[name](rate)
 
-    grid = 1e-3 * 2.0 ** np.arange(-2, 8)
+    grid = (32 if name == "SGD with momentum" else 1) * 5e-4 * 2.0 ** np.arange(3)
     tuned = momentum_training.tune(task, data, build, "accuracy", rate=grid)["rate"]
-    rates = [mnist.LEARNING_RATE, tuned]
+    rates = list(dict.fromkeys([mnist.LEARNING_RATE, tuned]))
     runs = momentum_training.train(
-        task, data, build, np.tile(range(seeds), 2), rate=np.repeat(rates, seeds)
+        task, data, build, np.tile(range(seeds), len(rates)), rate=np.repeat(rates, seeds)
     )
-    return list(map(Outcome, rates, np.split(100 * runs.accuracy, 2), np.split(runs.restarts, 2)))
+    accuracy, restarts = (x.reshape(-1, seeds) for x in (100 * runs.accuracy, runs.restarts))
+    return [Outcome(rates[i], accuracy[i], restarts[i]) for i in (0, -1)]
 
 
 def experiment(case: tuple[str, str], folder: Path, seeds: int, epochs: int) -> list[Outcome]:

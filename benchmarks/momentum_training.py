@@ -2,7 +2,7 @@
 
 python -m benchmarks.momentum_training MNIST_FOLDER [--seeds 5] [--workers 1]
 
-Rates are tuned on two seeds and a validation split, then scored on other seeds and the test set.
+Rates are tuned on one seed and a validation split, then scored on other seeds and the test set.
 """
 
 import functools
@@ -28,7 +28,7 @@ from benchmarks.momentum_common import (
     spread,
 )
 
-TUNING_SEEDS = (1000, 1001)
+TUNING_SEED = 1000
 
 
 class Task(NamedTuple):
@@ -50,7 +50,7 @@ class Scores(NamedTuple):
 def train(
     task: Task, data: networks.Data, build: Callable[..., Any], seeds: Any, **settings: Any
 ) -> Scores:
-    """Trains one network for each seed, all at once, under `build(steps, **its settings)`."""
+    """Trains one network for each seed under `build(steps, **its settings)`."""
     steps = task.epochs * (len(data.train_labels) // task.batch_size)
 
     def one(data: networks.Data, seed: jax.Array, settings: Any) -> Scores:
@@ -60,28 +60,33 @@ def train(
         answer = evaluation_point(run.opt_state, run.params)
         return Scores(*trainer.evaluate(answer, data), restart_count(run.opt_state))
 
+    def all_runs(data: networks.Data, seeds: Any, settings: Any) -> Scores:
+        # An accelerator is fastest with all runs at once, a CPU with one in its cache.
+        together = None if jax.default_backend() == "cpu" else len(seeds)
+        return jax.lax.map(lambda run: one(data, *run), (seeds, settings), batch_size=together)
+
     settings = {name: jnp.broadcast_to(value, (len(seeds),)) for name, value in settings.items()}
-    return jax.device_get(jax.jit(jax.vmap(one, (None, 0, 0)))(data, np.array(seeds), settings))
+    return jax.device_get(jax.jit(all_runs)(data, np.array(seeds), settings))
 
 
 def tune(task: Task, data: networks.Data, build: Callable[..., Any], by: str, **grid: Any) -> dict:
     """The combination from `grid` that is best `by` loss or accuracy on a validation split."""
     split = len(data.train_labels) * 9 // 10
     fit, held = zip(*((x[:split], x[split:]) for x in data[:2]), strict=True)
-    *columns, seeds = np.array(list(itertools.product(*grid.values(), TUNING_SEEDS))).T
-    settings = dict(zip(grid, columns, strict=True))
-    scores = train(task, networks.Data(*fit, *held), build, seeds.astype(int), **settings)
-    cost = scores.loss if by == "loss" else -scores.accuracy
-    best = np.nanargmin(cost.reshape(-1, len(TUNING_SEEDS)).mean(1)) * len(TUNING_SEEDS)
+    columns = np.array(list(itertools.product(*grid.values()))).T
+    settings, seeds = dict(zip(grid, columns, strict=True)), [TUNING_SEED] * columns.shape[1]
+    scores = train(task, networks.Data(*fit, *held), build, seeds, **settings)
+    best = np.nanargmin(scores.loss if by == "loss" else -scores.accuracy)
     return {name: float(column[best]) for name, column in settings.items()}
 
 
-MNIST_RATES = 1e-3 * 2.0 ** np.arange(-2, 6)
+RATES = 1e-3 * 2.0 ** np.arange(5)
+# Sized to finish on one CPU core.
 TASKS = {
-    "MNIST network": Task(networks.Perceptron(), networks.mnist, 10, 64, MNIST_RATES),
-    "convolutional": Task(networks.ConvNet(), networks.mnist, 5, 128, MNIST_RATES),
+    "MNIST network": Task(networks.Perceptron(), networks.mnist, 4, 64, RATES),
+    "convolutional": Task(networks.ConvNet(), networks.mnist, 1, 64, 2 * RATES),
     "transformer": Task(
-        networks.Transformer(), lambda _: networks.python_reference(), 10, 32, 2 * MNIST_RATES
+        networks.Transformer(width=32), lambda _: networks.python_reference(), 1, 16, 2 * RATES
     ),
 }
 FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {

@@ -55,7 +55,7 @@ def _read_idx(folder: Path, name: str) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
-def python_reference(length: int = 64) -> Data:
+def python_reference(length: int = 32) -> Data:
     """Next-character prediction on the language reference that ships with Python."""
     topics = [text for _, text in sorted(pydoc_data.topics.topics.items())]
     # Topics share paragraphs, which would otherwise leak into the test set.
@@ -85,7 +85,7 @@ class ConvNet(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
         x = images
-        for channels in (16, 32):
+        for channels in (8, 16):
             x = nn.relu(nn.Conv(channels, (3, 3), strides=2)(x))
         return Perceptron(widths=(64,))(x)
 

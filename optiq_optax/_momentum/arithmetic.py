@@ -8,7 +8,11 @@ def zeros_like(parameter: jax.Array) -> jax.Array:
     """Zeros split like `parameter`, in its dtype or float32, whichever is wider."""
     dtype = jnp.result_type(parameter)
     is_wide = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4
-    return jnp.zeros_like(parameter, dtype if is_wide else jnp.float32)
+    zeros = jnp.zeros_like(parameter, dtype if is_wide else jnp.float32)
+    if isinstance(parameter, jax.core.Tracer):
+        # Under `jit`, an automatic mesh splits only what depends on the parameter's values.
+        return zeros * jnp.isnan(parameter).astype(zeros.dtype)
+    return zeros
 
 
 def real_dtype(x: jax.Array) -> jnp.dtype:

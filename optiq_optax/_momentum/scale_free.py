@@ -143,7 +143,8 @@ def scale_free_momentum(
     decay.
 
     Args:
-        learning_rate: A step size or a schedule. Start from Adam's; without noise, try 3 times it.
+        learning_rate: A step size or a schedule. Start from Adam's; without noise, from 3 to 10
+            times Adam's.
         b1: The largest momentum coefficient.
         b2: The decay rate of the second moment.
         eps: Added to the denominator, outside the square root.
@@ -165,7 +166,7 @@ def scale_free_momentum(
     Examples:
         >>> import jax, jax.numpy as jnp, optax, optiq_optax as oq
         >>> loss = lambda x: jnp.sum(x**2)
-        >>> optimizer = oq.scale_free_momentum(1.0)
+        >>> optimizer = oq.scale_free_momentum(3.0)
         >>> params = jnp.array([1.0, 2.0, 3.0])
         >>> state = optimizer.init(params)
         >>> for _ in range(100):

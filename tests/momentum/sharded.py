@@ -64,6 +64,8 @@ def check_updates(variant, mesh, specs, axis_name=None, check_vma=True, **settin
     optimizer = variant.scale_by(window_size=4, axis_name=axis_name, **settings)
     state, update = optimizer.init(place(at(params, 0), mesh, specs)), optimizer.update
     assert_split_like_parameters(optimizer, state, mesh, specs)
+    traced = jax.jit(optimizer.init)(place(at(params, 0), mesh, specs))
+    assert_split_like_parameters(optimizer, traced, mesh, specs)
     if axis_name:
         split = state_specs(optimizer, state, specs)
         options = {"in_specs": (specs, split, specs), "out_specs": (specs, split)}
