@@ -1,0 +1,1 @@
+"""OptiQ: second-order minimisation by quiescence."""

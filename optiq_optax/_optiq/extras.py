@@ -1,0 +1,14 @@
+"""Optional dependencies."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This feature needs {module}, from the `{extra}` extra: install optiq-optax[{extra}]."
+        ) from error

@@ -1,0 +1,165 @@
+"""Try one step: keep it inside the bounds, then settle the quiescent variables."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optiq_optax._optiq import bounds
+from optiq_optax._optiq.dense import dot, matvec, norm
+from optiq_optax._optiq.model import Model, Point, decrease_between
+from optiq_optax._optiq.problem import Problem
+from optiq_optax._optiq.rule import Proposal
+from optiq_optax._optiq.state import select
+
+# How often a step is solved again after it has run into bounds.
+_BOUND_ROUNDS = 6
+# A settling move is cut to the length of the step. One this many times too long is not tried.
+_WILD = 10.0
+
+
+def propose(problem: Problem, x: Array, model: Model, control: Array, quiescent: Array) -> Proposal:
+    """The rule's step. Variables that it takes past a bound stop there, and the rest adjust."""
+    box, rule = problem.box, problem.rule
+    if box is None:
+        return rule.propose(model, control, quiescent)
+
+    class Round(NamedTuple):
+        count: Array
+        free: Array
+        best: Proposal
+        best_decrease: Array
+        stopped: Array
+        again: Array
+
+    def solve(last: Round) -> Round:
+        grad = jnp.where(last.free, model.grad + model.hessian.multiply(last.stopped), 0)
+        hessian = model.hessian.scaled(last.free.astype(x.dtype))
+        reduced = model._replace(grad=grad, hessian=hessian, free=last.free)
+        used = jnp.where(last.count == 0, control, last.best.control)
+        proposal = rule.propose(reduced, used, quiescent)
+        target = x + (last.stopped + proposal.step) / model.scale
+        reached = bounds.project(box, target)
+        blocked = last.free & (reached != target)
+        # A stopped variable aims just past its bound, so that rounding cannot leave it short.
+        free = last.free & ~blocked
+        step = jnp.where(free, proposal.step, (reached - x) * model.scale * (1 + 4 * problem.eps))
+        proposal = proposal._replace(step=step, quiescent=proposal.quiescent & free)
+        decrease = model.decrease(step)
+        better = (last.count == 0) | (decrease > last.best_decrease)
+        best, decrease = select(better, (proposal, decrease), (last.best, last.best_decrease))
+        return Round(last.count + 1, free, best, decrease, jnp.where(free, 0, step), blocked.any())
+
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(rule.propose, model, control, quiescent))
+    zero = jnp.zeros_like(x)
+    first = Round(jnp.int32(0), model.free, nothing, zero[0], zero, jnp.array(True))
+    return lax.while_loop(lambda r: r.again & (r.count < _BOUND_ROUNDS), solve, first).best
+
+
+class Settling(NamedTuple):
+    """The carry of `settle`.
+
+    Attributes:
+        point: The best point so far.
+        decrease: How far f has fallen from the start of the step.
+        target: The next point to try.
+        expected: How far f should fall on the way there.
+        correction: The inverse block times the gradient at `point`.
+        moves, updates: The inverse block has gained `move update' + update move'` for each row.
+        first_grad: The gradient at the end of the step itself.
+        num_grads: Points tried.
+        go_on: Whether to try `target`.
+    """
+
+    point: Point
+    decrease: Array
+    target: Array
+    expected: Array
+    correction: Array
+    moves: Array
+    updates: Array
+    first_grad: Array
+    num_grads: Array
+    go_on: Array
+
+
+def settling_limit(n: int) -> int:
+    """More variables make a Hessian dearer beside a gradient, and so pay for more settling."""
+    return min(5 + n // 20, 8)
+
+
+def settle(
+    problem: Problem,
+    start: Point,
+    model: Model,
+    proposal: Proposal,
+    predicted: Array,
+    wanted: Array,
+) -> Settling:
+    """Take the step, then return the quiescent variables to their quasi-steady state.
+
+    Each move solves with the step's own factor, corrected by BFGS for the gradients seen since,
+    so a curved valley is followed for the price of gradients.
+    """
+    limit = settling_limit(start.x.size) if problem.rule.controlled else 0
+    scale, quiescent = model.scale, proposal.quiescent
+    reach = norm(proposal.step)
+    all_quiescent = jnp.all(quiescent == model.free)
+
+    def residual(point: Point) -> Array:
+        return jnp.where(quiescent & jnp.isfinite(point.grad), point.grad / scale, 0)
+
+    def move(last: Settling) -> Settling:
+        point = problem.evaluate(last.target)
+        decrease = decrease_between(last.point, point, last.expected, model, problem.eps)
+        is_step = last.num_grads == 0
+        keep = is_step | (decrease > 0)
+
+        grad = residual(point)
+        correction = proposal.factor.solve(grad)
+        correction += matvec(last.moves.T, matvec(last.updates, grad))
+        correction += matvec(last.updates.T, matvec(last.moves, grad))
+        moved = jnp.where(quiescent, (point.x - last.point.x) * scale, 0)
+        change, solved_change = grad - residual(last.point), correction - last.correction
+        curvature = dot(moved, change)
+        # If the step moved other variables too, its change of gradient is not the block's.
+        informative = (curvature > 0) & (~is_step | all_quiescent)
+        update = (0.5 + 0.5 * dot(change, solved_change) / curvature) * moved - solved_change
+        update = jnp.where(informative, update / curvature, 0)
+        correction += update * dot(moved, grad) + moved * dot(update, grad)
+
+        length = norm(correction)
+        shrink = jnp.minimum(1, reach / length)
+        expected = shrink * (1 - 0.5 * shrink) * dot(grad, correction)
+        total = last.decrease + decrease
+        go_on = keep & (last.num_grads < limit) & jnp.isfinite(point.value) & (expected > 0)
+        go_on &= jnp.any(jnp.abs(correction) > model.resolution) & ~problem.meets_gtol(point)
+        go_on &= length < _WILD * reach
+        row = (jnp.arange(len(last.moves)) == last.num_grads)[:, None]
+        return Settling(
+            *select(keep, (point, total), (last.point, last.decrease)),
+            target=point.x - shrink * correction / scale,
+            expected=expected,
+            correction=correction,
+            moves=jnp.where(row, moved[None, :], last.moves),
+            updates=jnp.where(row, update[None, :], last.updates),
+            first_grad=jnp.where(is_step, point.grad, last.first_grad),
+            num_grads=last.num_grads + 1,
+            go_on=go_on,
+        )
+
+    memory = jnp.zeros((limit, start.x.size), start.x.dtype)
+    first = Settling(
+        point=start,
+        decrease=jnp.zeros_like(start.value),
+        target=start.x + proposal.step / scale,
+        expected=predicted,
+        correction=proposal.factor.solve(residual(start)),
+        moves=memory,
+        updates=memory,
+        first_grad=start.grad,
+        num_grads=jnp.int32(0),
+        go_on=wanted,
+    )
+    return lax.while_loop(lambda settling: settling.go_on, move, first)

@@ -1,0 +1,110 @@
+"""OptiQ as an optimistix minimiser. Needs the `optimistix` extra."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optiq_optax._optiq import cpu, implicit, loop
+from optiq_optax._optiq.extras import require
+from optiq_optax._optiq.problem import Problem
+from optiq_optax._optiq.result import Status
+from optiq_optax._optiq.solver import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
+from optiq_optax._optiq.state import State
+
+optimistix: Any = require("optimistix", "optimistix")
+
+__all__ = ["OptiQMinimiser"]
+
+# How many steps may be rejected within one of optimistix's steps.
+_TRIALS = 1000
+_FAILURES = {
+    Status.MAX_STEPS: optimistix.RESULTS.nonlinear_max_steps_reached,
+    Status.NONFINITE: optimistix.RESULTS.nonfinite,
+    Status.UNBOUNDED: optimistix.RESULTS.nonlinear_divergence,
+    Status.ASYMPTOTE: optimistix.RESULTS.nonlinear_divergence,
+    Status.STALLED: optimistix.RESULTS.stagnation,
+    Status.BAD_SPARSITY: optimistix.RESULTS.breakdown,
+}
+
+
+class OptiQMinimiser(optimistix.AbstractMinimiser):
+    """OptiQ for `optimistix.minimise`. Each of its steps is one accepted step of `minimize`.
+
+    It stops at a checked minimum once no entry of the Newton step exceeds `atol + rtol * |y|`, or
+    where `minimize` would stop if that comes first. `solution.stats["status"]` holds the `Status`.
+    Every adjoint gives the implicit derivative.
+
+    Attributes:
+        rtol, atol: The tolerances on the Newton step.
+        method: As in `minimize`, like `sparsity` and `max_hessian_bytes`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optimistix
+        >>> from optiq_optax.optimistix import OptiQMinimiser
+        >>> fn = lambda y, args: jnp.sum(jnp.cosh(y - 2))
+        >>> solution = optimistix.minimise(fn, OptiQMinimiser(1e-5, 1e-5), jnp.zeros(3))
+        >>> print(solution.value.round(3))
+        [2. 2. 2.]
+    """
+
+    rtol: float
+    atol: float
+    method: Method = "auto"
+    sparsity: Any = None
+    max_hessian_bytes: float = MAX_HESSIAN_BYTES
+
+    @property
+    def norm(self) -> Callable[[Any], Array]:
+        return optimistix.max_norm
+
+    def _problem(self, fn: Callable[..., Any], y: Any, args: Any, steps_taken: Any = 0) -> Problem:
+        solver = OptiQ(
+            method=self.method,
+            max_steps=steps_taken + _TRIALS,
+            sparsity=self.sparsity,
+            max_hessian_bytes=self.max_hessian_bytes,
+        )
+        problem = problem_for(solver, lambda y: fn(y, args)[0], y, ())
+        return dataclasses.replace(problem, step_tolerance=(self.rtol, self.atol))
+
+    def init(
+        self, fn: Any, y: Any, args: Any, options: Any, f_struct: Any, aux_struct: Any, tags: Any
+    ) -> State:
+        problem, y = lax.stop_gradient((self._problem(fn, y, args), y))
+        return loop.init(problem, problem.objective.program.layout.ravel(y))
+
+    def step(
+        self, fn: Any, y: Any, args: Any, options: Any, state: State, tags: Any
+    ) -> tuple[Any, State, Any]:
+        problem = self._problem(fn, y, args, state.num_steps)
+        state = cpu.arrange(loop.step, *lax.stop_gradient((problem, state)))
+        return problem.objective.program.layout.unravel(state.best.x), state, fn(y, args)[1]
+
+    def terminate(
+        self, fn: Any, y: Any, args: Any, options: Any, state: State, tags: Any
+    ) -> tuple[Array, Any]:
+        result = optimistix.RESULTS.successful
+        for status, failure in _FAILURES.items():
+            result = optimistix.RESULTS.where(state.status == status, failure, result)
+        return jnp.asarray(state.status != Status.RUNNING), result
+
+    def postprocess(
+        self,
+        fn: Any,
+        y: Any,
+        aux: Any,
+        args: Any,
+        options: Any,
+        state: State,
+        tags: Any,
+        result: Any,
+    ) -> tuple[Any, Any, dict[str, Array]]:
+        # The steps have no derivative, so an adjoint that goes back through them finds it here.
+        problem = self._problem(fn, y, args)
+        y = problem.objective.program.layout.unravel(implicit.differentiable(problem, state).x)
+        stats = {name: getattr(state, name) for name in ("status", "num_hessians", "num_grads")}
+        return y, fn(y, args)[1], stats

@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import optimistix as optx
+import pytest
+from numpy.testing import assert_allclose
+
+import optiq_optax as oq
+from optiq_optax.optimistix import OptiQMinimiser
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def valley(y, centre):
+    return (centre - y[0]) ** 2 + 100 * (y[1] - y[0] ** 2) ** 2, {"sum": y[0] + y[1]}
+
+
+def test_takes_the_steps_of_minimize_and_honours_its_tolerances():
+    start, centre = (jnp.array(-1.2), jnp.array(1.0)), jnp.array(2.0)
+    whole = oq.minimize(valley, start, centre, has_aux=True)
+    exact, loose = (
+        optx.minimise(valley, OptiQMinimiser(tol, tol), start, centre, has_aux=True)
+        for tol in (jnp.array(0.0), jnp.array(1e-2))
+    )
+    assert exact.state.num_steps == whole.num_steps
+    assert exact.stats["num_hessians"] == whole.num_hessians
+    assert_allclose([*exact.value, exact.aux["sum"]], [2, 4, 6], rtol=1e-12)
+    assert loose.stats["num_grads"] < exact.stats["num_grads"]
+    assert_allclose(loose.value, [2, 4], rtol=2e-2)
+
+
+def test_result_codes_in_a_batch():
+    def solve(c):
+        fn = lambda y, c: c[0] * y**2 + c[1] * y
+        return optx.minimise(fn, OptiQMinimiser(1e-8, 1e-8), 1.0, c, throw=False).result
+
+    results = jax.vmap(solve)(jnp.array([[1, 1], [0, 1], [jnp.nan, 0]]))
+    for lane, name in enumerate(["successful", "nonlinear_divergence", "nonfinite"]):
+        assert (results == getattr(optx.RESULTS, name))[lane]
+
+
+def test_max_steps():
+    solution = optx.minimise(
+        valley,
+        OptiQMinimiser(1e-8, 1e-8),
+        jnp.zeros(2),
+        9.0,
+        has_aux=True,
+        max_steps=2,
+        throw=False,
+    )
+    assert solution.result == optx.RESULTS.nonlinear_max_steps_reached
+
+
+@pytest.mark.parametrize("adjoint", [optx.ImplicitAdjoint(), optx.RecursiveCheckpointAdjoint()])
+def test_adjoints(adjoint):
+    def height(centre):
+        solver = OptiQMinimiser(1e-10, 1e-10)
+        return optx.minimise(
+            valley, solver, jnp.zeros(2), centre, has_aux=True, adjoint=adjoint
+        ).value[1]
+
+    assert_allclose(jax.jit(jax.grad(height))(jnp.array(1.5)), 3)
