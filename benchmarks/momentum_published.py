@@ -17,7 +17,7 @@ import optiq_optax as oq
 from benchmarks import harness, mnist, momentum_problems, momentum_training, networks
 from benchmarks.momentum_common import argument_parser, paired_p, restart_count, run_all, spread
 
-MAX_STEPS = 50_000
+MAX_STEPS = 30_000
 FACTORIES = mnist.FACTORIES | {
     "adaptive, no curvature": functools.partial(oq.adaptive_momentum, curvature_sensitivity=0),
     "adaptive, no variance": functools.partial(oq.adaptive_momentum, variance_sensitivity=0),
