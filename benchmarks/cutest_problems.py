@@ -1,25 +1,20 @@
 """CUTEst problems from sif2jax, as plain functions of a flat vector."""
 
+import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from benchmarks.comparison import Problem
+
 SMALL = 200
 _SLOW_HESSIANS = {"DMN15102LS", "DMN15103LS", "SPIN2LS"}
-
-
-class Problem(NamedTuple):
-    name: str
-    fun: Callable[[jax.Array], jax.Array]
-    x0: np.ndarray
-    bounds: tuple[np.ndarray, np.ndarray] | None = None
 
 
 def _family(name: str) -> ModuleType:
@@ -34,33 +29,35 @@ def _family(name: str) -> ModuleType:
     return importlib.import_module(f"sif2jax.cutest.{name}")
 
 
-def _problems(family: tuple[Any, ...], keep: Callable[[int], bool]) -> Iterator[Problem]:
-    for name, source in sorted({source.name: source for source in family}.items()):
-        if name not in _SLOW_HESSIANS and keep(jax.eval_shape(lambda s=source: s.y0).size):
-            bounds = getattr(source, "bounds", None)
-            yield Problem(
-                name,
-                lambda x, source=source, args=source.args: source.objective(x, args),
-                np.asarray(source.y0, float),
-                bounds and (np.asarray(bounds[0], float), np.asarray(bounds[1], float)),
-            )
+@functools.cache
+def _sources(bounded: bool) -> dict[str, Any]:
+    if bounded:
+        family = (
+            _family("_bounded_minimisation").bounded_minimisation_problems
+            + _family("_quadratic_problems").bounded_quadratic_problems
+        )
+    else:
+        family = _family("_unconstrained_minimisation").unconstrained_minimisation_problems
+    return {source.name: source for source in family}
 
 
-def unconstrained(keep: Callable[[int], bool] = lambda n: n <= SMALL) -> list[Problem]:
-    """By name, the unconstrained problems whose size passes `keep`."""
-    family = _family("_unconstrained_minimisation").unconstrained_minimisation_problems
-    return list(_problems(family, keep))
-
-
-def bounded() -> list[Problem]:
-    """By name, the small bound-constrained problems."""
-    family = (
-        _family("_bounded_minimisation").bounded_minimisation_problems
-        + _family("_quadratic_problems").bounded_quadratic_problems
+def names(bounded: bool = False, smallest: int = 1, largest: float = SMALL) -> list[str]:
+    """The problems with that many variables, in alphabetical order."""
+    return sorted(
+        name
+        for name, source in _sources(bounded).items()
+        if name not in _SLOW_HESSIANS
+        and smallest <= jax.eval_shape(lambda source=source: source.y0).size <= largest
     )
-    return list(_problems(family, lambda n: n <= SMALL))
 
 
-def held_out(index: int) -> bool:
-    """Every third problem in name order is kept out of tuning."""
-    return index % 3 == 2
+def load(name: str, bounded: bool = False) -> Problem:
+    source = _sources(bounded)[name]
+    args, x0 = source.args, np.asarray(source.y0, float)
+    bounds = tuple(np.asarray(side, float) for side in source.bounds) if bounded else None
+    return Problem(name, lambda x: source.objective(x, args), x0, bounds)
+
+
+def held_out() -> list[str]:
+    """Every third problem of the small set was kept out of tuning."""
+    return names()[2::3]

@@ -170,7 +170,8 @@ def voltage_error(x: np.ndarray, case: Case) -> float:
     from pypower.ppoption import ppoption
     from pypower.runpf import runpf
 
-    bus = runpf(case, ppoption(VERBOSE=0, OUT_ALL=0, PF_TOL=1e-10))[0]["bus"]
+    with np.errstate(invalid="ignore"):  # It shares out reactive power between infinite limits.
+        bus = runpf(case, ppoption(VERBOSE=0, OUT_ALL=0, PF_TOL=1e-10))[0]["bus"]
     expected = bus[:, idx_bus.VM] * np.exp(1j * np.deg2rad(bus[:, idx_bus.VA]))
     angle, magnitude = map(np.asarray, polar(x, build_grid(case)))
     return float(np.abs(magnitude * np.exp(1j * angle) - expected).max())

@@ -1,6 +1,6 @@
 """Every solver behind one call: exact jitted derivatives, and the stopping test max|g| <= gtol.
 
-`PEERS[name](fun, gtol)` gives a function from a start to an `Outcome`.
+`build` gives, for each name, a function from a start to an `Outcome`.
 """
 
 import functools
@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     x: Any
     num_steps: Any
     num_hessians: Any = 0
+    status: Any = None
 
 
 Solver = Callable[[Any], Outcome]
@@ -36,7 +37,21 @@ def optiq(fun: Function, gtol: float, **options: Any) -> Solver:
     @jax.jit
     def solve(x0: jax.Array) -> Outcome:
         result = oq.minimize(fun, x0, gtol=gtol, **options)
-        return Outcome(result.x, result.num_steps, result.num_hessians)
+        return Outcome(result.x, result.num_steps, result.num_hessians, result.status)
+
+    return solve
+
+
+def optiq_until(solver: oq.OptiQ, fun: Function, x0: np.ndarray, seconds: float) -> Solver:
+    """Step by step, so that it can stop after `seconds`. It is compiled before it is returned."""
+    init, step = (jax.jit(functools.partial(part, fun)) for part in (solver.init, solver.step))
+    jax.block_until_ready(step(init(jnp.asarray(x0))))
+
+    def solve(x0: jax.Array) -> Outcome:
+        deadline, state = time.perf_counter() + seconds, init(x0)
+        while int(state.status) == oq.Status.RUNNING and time.perf_counter() < deadline:
+            state = step(state)
+        return Outcome(state.x, state.num_steps, state.internal.num_hessians, state.status)
 
     return solve
 
@@ -160,7 +175,7 @@ def gradient_norm(x: np.ndarray, grad: np.ndarray, bounds: Any = None) -> float:
     )
 
 
-PEERS: dict[str, Callable[..., Solver]] = {
+_PEERS: dict[str, Callable[..., Solver]] = {
     "OptiQ": optiq,
     **{m: functools.partial(optiq, method=m) for m in ("sequential", "block", "published")},
     "optimistix.BFGS": optimistix_bfgs,
@@ -171,3 +186,7 @@ PEERS: dict[str, Callable[..., Solver]] = {
     },
     "damped Newton": damped_newton,
 }
+
+
+def build(names: list[str], fun: Function, gtol: float, **options: Any) -> dict[str, Solver]:
+    return {name: _PEERS[name](fun, gtol, **options) for name in names}

@@ -12,16 +12,15 @@ from jax.extend import core
 # Before jax 0.12.2 it takes the hint on trust, and fails to compile a kernel that holds one.
 _MAX_ELEMENTS = 4095
 _KERNEL_DTYPES = frozenset(["bool", "int32", "int64", "float32", "float64"])
-_KERNEL_PRIMITIVES = frozenset(
-    """
+_KERNEL_PRIMITIVES = """
     abs add add_any and argmax argmin atan atan2 broadcast_in_dim clamp closed_call concatenate
-    cond convert_element_type copy cos cosh custom_jvp_call div dot_general dynamic_slice
+    cond convert_element_type copy cos cosh custom_jvp_call digamma div dot_general dynamic_slice
     dynamic_update_slice eq erf exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le
-    lgamma digamma log log1p logistic lt max min mul ne neg not optimization_barrier or pad pow reduce_and reduce_max
-    reduce_min reduce_or reduce_prod reduce_sum rem reshape rev rsqrt scan select_n sign sin sinh
-    slice split sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack while
-    """.split()  # noqa: SIM905
-)
+    lgamma log log1p logistic lt max min mul ne neg not optimization_barrier or pad pow reduce_and
+    reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev rsqrt scan select_n sign
+    sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack
+    while
+""".split()  # noqa: SIM905
 
 
 def fits_one_kernel(function: Callable[..., Any], *args: Any) -> bool:

@@ -18,7 +18,7 @@ _OPEN: dict[int, "_Functions"] = {}
 
 
 class _Functions:
-    """An exception cannot cross compiled code. It waits here while NaN brings the solve to an end."""
+    """An exception cannot cross compiled code. It waits here while NaN ends the solve."""
 
     def __init__(self, **functions: Callable[[np.ndarray], Any]) -> None:
         self.functions = functions

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 from typing import Any
 
 import jax
@@ -128,6 +129,8 @@ def _detect(treedef: Any, leaves: tuple[Any, ...]) -> Sparsity:
         data = [leaf.array if isinstance(leaf, _Content) else next(rest) for leaf in leaves]
         return treedef.unflatten(data)(x)
 
+    collecting = gc.isenabled()
+    gc.disable()  # asdex makes millions of sets, and scanning them for cycles doubles its time.
     try:
         with jax.core.eval_context():  # asdex computes with the constants, under `jit` too.
             unknown = [jnp.zeros_like(leaf) for leaf in leaves if not isinstance(leaf, _Content)]
@@ -138,6 +141,9 @@ def _detect(treedef: Any, leaves: tuple[Any, ...]) -> Sparsity:
             "yourself, as sparsity=scipy.sparse.coo_array((ones, (rows, columns))), in "
             "ravel_pytree order."
         ) from error
+    finally:
+        if collecting:
+            gc.enable()
     return analyse(found.rows, found.cols, layout.size)
 
 

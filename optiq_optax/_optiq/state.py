@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optiq_optax._optiq.model import Point
+from optiq_optax._optiq.model import Model, Point
 from optiq_optax._optiq.result import History
 
 
@@ -78,6 +78,16 @@ class State(NamedTuple):
     def span(self) -> Array:
         """The size of each variable, now or at the start."""
         return jnp.maximum(jnp.abs(self.point.x), jnp.abs(self.memory.origin))
+
+    @property
+    def gain(self) -> Array:
+        """How far f has fallen since the start."""
+        return self.memory.origin_value - self.point.value
+
+    def still_falling(self, model: Model) -> Array:
+        """Whether this is a routine review, and f has visibly fallen since the last one."""
+        fallen = self.memory.reviewed_value - self.point.value
+        return (self.review == Review.ROUTINE) & (fallen > model.value_noise)
 
 
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:

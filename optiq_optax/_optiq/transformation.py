@@ -26,7 +26,7 @@ class OptiQUpdateState(NamedTuple):
     Attributes:
         count: The number of updates.
         value, grad: At the point the last update led to, for `optax.value_and_grad_from_state`.
-        status: A `Status` code. Once it is not `RUNNING`, updates are zero until the problem changes.
+        status: A `Status` code. Unless it is `RUNNING`, updates are zero until f changes.
         num_steps: Steps tried, rejected ones included.
         memory: The quiescent set and the step control, in `ravel_pytree` order.
     """

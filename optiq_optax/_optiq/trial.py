@@ -84,9 +84,12 @@ class Settling(NamedTuple):
     go_on: Array
 
 
-def settling_limit(n: int) -> int:
-    """More variables make a Hessian dearer beside a gradient, and so pay for more settling."""
-    return min(5 + n // 20, 8)
+def _settling_limit(problem: Problem) -> int:
+    """The more products a Hessian takes, the more gradients are worth spending to save one."""
+    if not problem.rule.controlled:
+        return 0
+    size = problem.objective.program.layout.size
+    return min(5 + (size if problem.sparsity is None else problem.sparsity.num_colours) // 15, 40)
 
 
 def settle(
@@ -102,7 +105,7 @@ def settle(
     Each move solves with the step's own factor, corrected by BFGS for the gradients seen since,
     so a curved valley is followed for the price of gradients.
     """
-    limit = settling_limit(start.x.size) if problem.rule.controlled else 0
+    limit = _settling_limit(problem)
     scale, quiescent = model.scale, proposal.quiescent
     reach = norm(proposal.step)
     all_quiescent = jnp.all(quiescent == model.free)

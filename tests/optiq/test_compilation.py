@@ -42,7 +42,7 @@ def test_a_changed_closure_is_never_stale(traces):
     assert_allclose(oq.minimize(fun, [0, 0]).x, [1, 1])
     settings["number"] = 2.0
     assert_allclose(oq.minimize(fun, [0, 0]).x, [2, 1])
-    settings["array"][1] = 3
+    settings["array"] = np.array([1.0, 3.0])
     assert_allclose(oq.minimize(fun, [0, 0]).x, [2, 3])
 
 

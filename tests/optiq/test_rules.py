@@ -26,7 +26,9 @@ def quadratic(seed, lowest=0.1, n=N):
 def unit_model(hessian, grad):
     ones = jnp.ones(len(grad))
     point = model.Point(0 * ones, jnp.zeros(()), jnp.asarray(grad))
-    return model.build(point, DenseHessian(jnp.asarray(hessian)), ones > 0, ones, 2.0**-52)
+    hessian = DenseHessian(jnp.asarray(hessian))
+    built = model.build(point, hessian, ones > 0, ones, 2.0**-52)
+    return built._replace(grad=point.grad, hessian=hessian, scale=ones)
 
 
 def flow(hessian, grad, q):

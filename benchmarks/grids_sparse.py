@@ -1,0 +1,123 @@
+"""AC power grids with a sparse Hessian, up to 25,000 buses, beside Ipopt with exact Hessians."""
+
+import resource
+from collections.abc import Callable
+
+import casadi
+import jax
+import numpy as np
+import scipy.sparse
+
+import optiq_optax as oq
+from benchmarks import comparison, grid_problems, grids, harness, peers
+from benchmarks.grid_problems import Grid
+from benchmarks.harness import Row
+
+CASES = [*grid_problems.OVERLOADS, "case13659pegase", "case_ACTIVSg25k"]
+SWEEP_CASE = "case1354pegase"
+MAX_STEPS = 200
+
+
+class CasadiOps:
+    cos, sin, concatenate = map(staticmethod, (casadi.cos, casadi.sin, casadi.vcat))
+
+    @staticmethod
+    def add_at(totals: casadi.SX, index: np.ndarray, terms: casadi.SX) -> casadi.SX:
+        ends = np.ones(index.size), (index, np.arange(index.size))
+        incidence = scipy.sparse.csc_matrix(ends, (totals.numel(), index.size))
+        return totals + casadi.DM(incidence) @ terms
+
+
+def ipopt(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
+    """Unscaled, so that its test is max|g| <= gtol too."""
+    x, factor = casadi.SX.sym("x", grid.x0.size), casadi.SX.sym("factor")
+    p, q = grid_problems.mismatch(x, grid, factor, CasadiOps)
+    settings = {"tol": comparison.GTOL, "nlp_scaling_method": "none", "acceptable_iter": 0}
+    settings |= {"max_iter": MAX_STEPS, "print_level": 0, "sb": "yes"}
+    program = {"x": x, "p": factor, "f": 0.5 * (casadi.sumsqr(p) + casadi.sumsqr(q))}
+    solver = casadi.nlpsol("grid", "ipopt", program, {"ipopt": settings, "print_time": False})
+
+    def solve(x0: np.ndarray, factor: float) -> peers.Outcome:
+        answer = np.ravel(solver(x0=np.asarray(x0), p=factor)["x"])
+        return peers.Outcome(
+            answer, solver.stats()["iter_count"], solver.stats()["n_call_nlp_hess_l"]
+        )
+
+    return solve
+
+
+def optiq(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
+    pattern = oq.hessian_sparsity(grid_problems.objective, grid.x0, (grid, 1.0))
+
+    @jax.jit
+    def solve(x0: jax.Array, factor: float, grid: Grid, pattern: oq.Sparsity) -> peers.Outcome:
+        result = oq.minimize(
+            grid_problems.objective,
+            x0,
+            (grid, factor),
+            gtol=comparison.GTOL,
+            sparsity=pattern,
+            max_steps=MAX_STEPS,
+        )
+        return peers.Outcome(result.x, result.num_steps, result.num_hessians, result.status)
+
+    on_device = jax.device_put(grid)
+    return lambda x0, factor: solve(x0, factor, on_device, pattern)
+
+
+def run(name: str) -> list[Row]:
+    grid, solvers, first = grid_problems.load(name), {}, {}
+    for solver, build in {"OptiQ": optiq, "Ipopt": ipopt}.items():
+        solvers[solver], set_up = harness.timed(lambda build=build: build(grid))
+        solve = harness.timed(lambda solver=solver: solvers[solver](jax.device_put(grid.x0), 1.0))[
+            1
+        ]
+        first[f"{solver} from cold, s"] = set_up + solve
+        if solver == "OptiQ":  # The process is fresh, and Ipopt has not run yet.
+            first["of which detection, s"] = set_up
+            first["OptiQ peak, GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-9
+    rows = grids.compare(name, False, solvers, seconds=4)
+    rows[0] |= {"cold": {"case": name, "n": grid.x0.size, **first}}
+    if name in grid_problems.OVERLOADS:
+        rows += grids.compare(name, True, solvers, seconds=4)
+    if name == SWEEP_CASE:
+        rows[0] |= {"sweep": [sweep(grid, *solver) for solver in solvers.items()]}
+    return rows
+
+
+def sweep(grid: Grid, name: str, solve: Callable[[np.ndarray, float], peers.Outcome]) -> Row:
+    """Fifty load factors, each solve starting from the last."""
+    outcomes, compilations = [peers.Outcome(jax.device_put(grid.x0), 0)], []
+
+    def count(event: str, seconds: float, **_: object) -> None:
+        compilations.append(event.endswith("backend_compile_duration"))
+
+    def go() -> list[peers.Outcome]:
+        for factor in np.linspace(1, grid_problems.OVERLOADS[SWEEP_CASE].factor, 50).tolist():
+            outcomes.append(solve(outcomes[-1].x, factor))
+        return outcomes
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    seconds = harness.timed(go)[1]
+    row = {"solver": name, "seconds": seconds, "new compilations": sum(compilations)}
+    last = grid_problems.objective(outcomes[-1].x, grid, grid_problems.OVERLOADS[SWEEP_CASE].factor)
+    return row | {"Hessians": sum(int(o.num_hessians) for o in outcomes), "last value": float(last)}
+
+
+def main() -> None:
+    options = comparison.parser(__doc__).parse_args()
+    # One process for each case, so that the peak memory is its own.
+    rows = [row for name in options.only or CASES for row in comparison.each(run, [name], 1)]
+    large = [row for row in rows if row["n"] >= 2447]
+    tables = {
+        "OptiQ": grids.answers(rows),
+        "Milliseconds": comparison.milliseconds(rows),
+        "From 1,354 buses up": comparison.summary(large, "Ipopt"),
+        "First solve": [row["cold"] for row in rows if "cold" in row],
+        f"Sweep on {SWEEP_CASE}": [entry for row in rows for entry in row.get("sweep", [])],
+    }
+    comparison.report("grids_sparse", tables, rows, save=not options.only)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Both optimisers on real problems, each beside a peer. Downloads nothing."""
+
+import jax
+import numpy as np
+import optax
+
+import optiq_optax as oq
+from benchmarks import grid_problems, harness, networks, peers
+
+
+def overloaded_grid(factor: float = 3.5) -> None:
+    grid = grid_problems.load("case118")
+    solvers = peers.build(
+        ["OptiQ", "trust-exact", "optax.lbfgs"],
+        lambda x: grid_problems.objective(x, grid, factor),
+        gtol=1e-6,
+    )
+    rows = []
+    for name, solve in solvers.items():
+        solve(grid.x0)  # Compile.
+        outcome, seconds = harness.timed(lambda solve=solve: solve(grid.x0))
+        missing = grid_problems.shortfall(outcome.x, grid, factor)
+        worst = np.argsort(-missing)[:3]
+        rows.append(
+            {
+                "solver": name,
+                "mismatch f": f"{grid_problems.objective(outcome.x, grid, factor):.8f}",
+                "worst buses": ", ".join(
+                    f"{grid.numbers[i]} ({100 * missing[i]:.1f} MVA)" for i in worst
+                ),
+                "steps": int(outcome.num_steps),
+                "ms": round(1e3 * seconds),
+            }
+        )
+    harness.show(f"Where the IEEE 118-bus grid falls short at {factor} times its load", rows, 8)
+
+
+def digits() -> None:
+    optimisers = {"AdaptiveMomentum": oq.adaptive_momentum(1e-3), "optax.adam": optax.adam(1e-3)}
+    rows = [
+        {"optimiser": name, "test accuracy": f"{networks.digits_accuracy(optimiser):.1%}"}
+        for name, optimiser in optimisers.items()
+    ]
+    harness.show("A Flax network on handwritten digits", rows)
+
+
+if __name__ == "__main__":
+    with jax.enable_x64():
+        overloaded_grid()
+    digits()

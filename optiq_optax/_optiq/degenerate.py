@@ -1,0 +1,205 @@
+"""The stopping test where the Hessian is singular, indefinite or changing fast: ask f itself."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optiq_optax._optiq import model as models
+from optiq_optax._optiq.dense import dot, norm
+from optiq_optax._optiq.model import Model, Point, lengths
+from optiq_optax._optiq.problem import Problem
+from optiq_optax._optiq.rays import Ray, Shape, fades_gradually, walk
+from optiq_optax._optiq.result import Status
+from optiq_optax._optiq.state import Review, State, first_case, select
+from optiq_optax._optiq.verdict import Newton, Verdict
+
+# The lines that are walked, each forwards and then backwards: the Newton step or the last step,
+# the suspect direction, and the flat parts of the drift from the start and of a generic direction.
+_AHEAD, _SUSPECT, _DRIFT, _GENERIC = range(4)
+_RAYS = 8
+# A ray is flat if f has not risen this many times the variables' size away.
+_FAR = 16.0
+# A direction is flat if crossing it costs less than this many times what is left to gain.
+_FLAT_COST = 1e6
+# How far a detour starts from a flat point, as a share of the variables' size.
+_DETOUR = 1 / 32
+# A flat point after this many reviews of outward creep lies in a valley that has no bottom.
+_CREEP = 3
+
+
+class Survey(NamedTuple):
+    """What was seen along the lines. Ray 2k goes forwards along line k, and ray 2k + 1 back."""
+
+    walked: Array
+    shapes: Array
+    ends: Array
+    lowest: Point
+    num_grads: Array
+
+
+def judge(
+    problem: Problem, state: State, model: Model, newton: Newton, wanted: Array, in_full: Array
+) -> Verdict:
+    """Leave along a ray on which f falls, or say what kind of point this is."""
+    point, meets_gtol = state.point, problem.meets_gtol(state.point)
+    indefinite = newton.shift > problem.eps**0.5
+    lines = _lines(state, model, newton, in_full)
+    # Once gtol is met with a regular Hessian, all that is left to rule out is an inflection ahead.
+    count = jnp.where(in_full & ~(meets_gtol & newton.regular), _RAYS, jnp.where(wanted, 1, 0))
+    survey = _survey(problem, state, model, lines, count, in_full, indefinite)
+    # A routine review jumps ahead only if that saves many steps.
+    falls = jnp.any(survey.shapes == Shape.FALLS) & (in_full | (survey.ends[0] > _FAR))
+
+    level = in_full & ~falls & (models.at_floor(model) if problem.gtol is None else meets_gtol)
+    stationary, stuck = level & ~state.still_falling(model), state.review == Review.STUCK
+    # A gradient that meets gtol is what the user asked for, however it came to be small.
+    suspicious = in_full & ~falls & ~meets_gtol
+    levels_off, bisections = _levels_off(problem, state, model, lines, survey, suspicious)
+    no_bottom = (levels_off & (level | stuck)) | (stationary & (state.memory.creep >= _CREEP))
+
+    near = jnp.array([4, 0, problem.eps**0.5, problem.eps**0.5], survey.ends.dtype)
+    walled = jnp.any((survey.shapes[:4] == Shape.WALL) & (survey.ends[:4] <= near))
+    trapped = in_full & walled & (indefinite | ~stationary)
+    at_pole = indefinite & (trapped | (level & suspicious))
+    overflowed = trapped & jnp.any(_gone_further_than(problem.eps**-0.5, state, point.x))
+
+    # f can rise along every ray from a point that is no minimum, as at the origin of
+    # (y - x²)(y - 2x²). Starting again nearby finds out.
+    nearby = problem.evaluate(point.x + _DETOUR * (lines[_DRIFT] + lines[_GENERIC]))
+    wander = indefinite | jnp.any(survey.shapes[2 * _DRIFT :] == Shape.RISES)
+    wander &= stationary & models.at_floor(model)
+    wander &= jnp.isfinite(nearby.value) & jnp.any(nearby.x != point.x)
+
+    status = first_case(
+        (_swamped(problem, state, model, stationary) & ~meets_gtol, Status.UNBOUNDED),
+        (falls, Status.RUNNING),
+        ((at_pole | overflowed) & _still_steep(problem, state, model), Status.UNBOUNDED),
+        (trapped, Status.NONFINITE),
+        (no_bottom & suspicious, Status.ASYMPTOTE),
+        (wander, Status.RUNNING),
+        (stationary, Status.CONVERGED),
+        (stuck, Status.STALLED),
+        otherwise=Status.RUNNING,
+    )
+    detour = wander & (status == Status.RUNNING)
+    onward = select(falls, survey.lowest, select(detour, nearby, point))
+    return Verdict(status, onward, detour, survey.num_grads + bisections + 1)
+
+
+def _reach(direction: Array, state: State) -> Array:
+    """The largest move of any variable, as a share of its size."""
+    return jnp.max(jnp.abs(direction) / lengths(state.span))
+
+
+def _lines(state: State, model: Model, newton: Newton, in_full: Array) -> Array:
+    length = lengths(state.span)
+    ahead = jnp.where(in_full, newton.step / model.scale, state.memory.heading)
+    # Negative curvature takes more iterations to stand out from the flat directions.
+    iterations = jnp.where(in_full & (newton.shift > 0), 30, 0)
+    suspect = models.softest_direction(newton.factor, iterations, newton.suspect) / model.scale
+
+    # (H + shift)⁻¹ shift keeps the directions whose curvature is below the shift.
+    left = jnp.abs(newton.decrement + dot(model.hessian.diagonal(), model.resolution**2))
+    shift = 4 * newton.shift + 16 * model.ridge
+    shift += _FLAT_COST * jnp.minimum(left / (length * model.scale) ** 2, 1)
+    factor = model.hessian.factor(model.free, shift)
+
+    def flat_part(vector: Array) -> Array:
+        flat = lax.fori_loop(0, 3, lambda _, v: factor.solve(shift * v), vector * model.scale)
+        flat /= model.scale * jnp.maximum(_reach(flat / model.scale, state) / 2, 1)
+        # Any trace of a stiff variable would make f rise both ways.
+        return jnp.where(jnp.abs(flat) > jnp.finfo(flat.dtype).eps * length, flat, 0)
+
+    seeds = state.point.x - state.memory.origin, models.generic_vector(length) * length
+    drift, generic = lax.map(flat_part, jnp.stack(seeds))
+    generic = jnp.where(dot(drift / length, generic / length) < 0, -generic, generic)
+    return jnp.nan_to_num(jnp.stack([ahead, suspect / _reach(suspect, state), drift, generic]))
+
+
+def _direction(lines: Array, ray: Array) -> Array:
+    return jnp.where(ray % 2 == 0, lines[ray // 2], -lines[ray // 2])
+
+
+def _survey(
+    problem: Problem,
+    state: State,
+    model: Model,
+    lines: Array,
+    count: Array,
+    in_full: Array,
+    indefinite: Array,
+) -> Survey:
+    """Walk the first `count` rays, or until f falls along one."""
+    point, eps = state.point, problem.eps
+    # A power of 4, so that the walk back along the drift passes through the start.
+    finest = 4.0 ** round(math.log(eps, 4))
+    nearest = jnp.where(jnp.all(state.span > 0), finest, finest**2).astype(point.x.dtype)
+
+    def look(last: Survey) -> Survey:
+        line = last.walked // 2
+        is_newton = in_full & (line == _AHEAD)
+        ray = Ray(
+            direction=_direction(lines, last.walked),
+            first=jnp.where(is_newton, 1 / 64, jnp.where(line == _AHEAD, 1, nearest)),
+            last=_FAR / jnp.where(is_newton, jnp.clip(_reach(lines[_AHEAD], state), eps**2, 1), 1),
+            descend=~problem.meets_gtol(point) | (indefinite & (line == _SUSPECT)),
+        )
+        uphill = last.walked == 2 * _AHEAD + 1
+        seen = walk(problem, point, model, ray, (last.walked < count) & ~uphill)
+        here = jnp.arange(_RAYS, dtype=jnp.int32) == last.walked
+        shapes, ends = select(here, (seen.shape, seen.t), (last.shapes, last.ends))
+        return Survey(last.walked + 1, shapes, ends, seen.lowest, last.num_grads + seen.num_grads)
+
+    def looking(survey: Survey) -> Array:
+        return (survey.walked < count) & ~jnp.any(survey.shapes == Shape.FALLS)
+
+    zero = jnp.int32(0)
+    first = Survey(zero, jnp.zeros(_RAYS, jnp.int32), jnp.zeros(_RAYS, point.x.dtype), point, zero)
+    return lax.while_loop(looking, look, first)
+
+
+def _levels_off(
+    problem: Problem, state: State, model: Model, lines: Array, survey: Survey, wanted: Array
+) -> tuple[Array, Array]:
+    """Whether f is flat one way and fades into that flatness from the other, and the gradients used."""
+    shapes = survey.shapes.reshape(-1, 2)[_DRIFT:]
+    one_sided = ((shapes == Shape.RISES) & (shapes[:, ::-1] == Shape.FLAT)).ravel()
+    ray = 2 * _DRIFT + jnp.argmax(one_sided)
+    gradual, num_grads = fades_gradually(
+        problem,
+        state.point,
+        model,
+        _direction(lines, ray),
+        survey.ends[ray],
+        wanted & one_sided.any(),
+    )
+    # Far out on a power law, the way back is too long to find.
+    faded = model.hessian.diagonal() * (lines[_DRIFT] * model.scale) ** 2 < 1e-6 * state.gain
+    ran_off = jnp.any(faded & _gone_further_than(1e3, state, lines[_DRIFT]))
+    return gradual | (ran_off & (shapes[0, 0] == Shape.FLAT) & ~one_sided.any()), num_grads
+
+
+def _gone_further_than(factor: float, state: State, move: Array) -> Array:
+    return jnp.abs(move) > factor * lengths(jnp.abs(state.memory.origin))
+
+
+def _still_steep(problem: Problem, state: State, model: Model) -> Array:
+    """Whether the slope, over the variables' own size, is still worth a share of all f has fallen."""
+    point = state.point
+    pull = jnp.abs(models.along(point.grad, jnp.where(model.free, point.x, 0)))
+    return (pull > 1e-3 * state.gain) & (state.gain > problem.eps**0.5 * jnp.abs(point.value))
+
+
+def _swamped(problem: Problem, state: State, model: Model, stationary: Array) -> Array:
+    """Whether x has run so far out that its rounding swamps the fall of f.
+
+    Any gradient passes for noise there, and a linear fall goes on at one ridge-limited pace.
+    """
+    memory, size = state.memory, jnp.abs(state.point.x) * model.scale
+    rounding = models.ROUNDING * problem.eps * dot(size, model.hessian.multiply_abs(size))
+    far_out = (state.gain > 0) & (norm(size) > 100 * norm(memory.origin * model.scale))
+    recent_gain = memory.reviewed_value - state.point.value
+    relentless = (memory.reviewed_step > 0) & (recent_gain > state.gain / 10)
+    return far_out & (rounding > state.gain) & (stationary | relentless)

@@ -1,0 +1,53 @@
+"""Every example in the README, the docs, the docstrings and the notebooks runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import nbclient
+import nbformat
+import pytest
+
+import optiq_optax
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    namespace = {}
+    for block in BLOCK.findall(page.read_text()):
+        exec(compile(block, str(page), "exec"), namespace)
+    assert not jax.config.jax_enable_x64
+
+
+def test_docstrings():
+    names = [info.name for info in pkgutil.walk_packages(optiq_optax.__path__, "optiq_optax.")]
+    outcomes = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert sum(outcome.attempted for outcome in outcomes) > 20
+    assert not any(outcome.failed for outcome in outcomes)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path, monkeypatch):
+    monkeypatch.setenv("OPTIQ_QUICK", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(path, 4)
+    assert any(cell.get("outputs") for cell in notebook.cells), "Store it with its outputs."
+    nbclient.execute(notebook, cwd=ROOT)
+
+
+def test_quick_start():
+    command = [sys.executable, "-m", "benchmarks.quickstart"]
+    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert re.search(r"OptiQ +\| +0\.0748309\d* +\| 41 ", output)
+    assert re.search(r"AdaptiveMomentum +\| 9[5-9]\.", output)
