@@ -71,16 +71,16 @@ def moved_starts(x0: np.ndarray, count: int, seed: int = 2) -> np.ndarray:
 def compare(
     problem: Problem,
     solvers: Mapping[str, peers.Solver],
-    moved: int = 0,
+    moved: Sequence[str] = (),
     describe: Callable[[np.ndarray], Row] = lambda _: {},
     seconds: float = 1.0,
 ) -> list[Row]:
-    """A row for each solver and start. Start 0 is the problem's own, and the one that is timed."""
+    """A row for each solver from the problem's start, timed. Those in `moved` get two more."""
     evaluate = jax.jit(jax.value_and_grad(problem.fun))
-    starts = [jnp.asarray(x) for x in (problem.x0, *moved_starts(problem.x0, moved))]
+    starts = [jnp.asarray(x) for x in (problem.x0, *moved_starts(problem.x0, 2))]
     rows = []
     for name, solve in solvers.items():
-        for index, start in enumerate(starts):
+        for index, start in enumerate(starts if name in moved else starts[:1]):
             outcome, first_call = harness.timed(lambda: solve(start))  # noqa: B023
             value, grad = evaluate(outcome.x)
             norm = peers.gradient_norm(outcome.x, grad, problem.bounds)
@@ -120,7 +120,7 @@ def summary(rows: Sequence[Row], hessians_of: str | None = None) -> list[Row]:
         run = row["problem"], row["start"]
         lowest[run] = np.fmin(lowest.get(run, np.inf), row["value"])
     table = []
-    for solver in dict.fromkeys(row["solver"] for row in rows):
+    for solver in sorted({row["solver"] for row in rows}, key=lambda name: (name != "OptiQ", name)):
         runs = by_run(rows, solver)
         margins = {run: lowest[run] + SAME_VALUE * max(1, abs(lowest[run])) for run in runs}
         entry = {"solver": solver, "runs": len(runs)}

@@ -5,29 +5,23 @@ import numpy as np
 
 from benchmarks import comparison, cutest_problems, harness, peers
 from benchmarks.harness import Row
+from optiq_optax._optiq.solver import CROSSOVER
 
-SOLVERS = ["OptiQ", "sequential", "block", "trust-exact", "optimistix.BFGS", "optax.lbfgs"]
-FROM_OWN_START = ["published", "BFGS", "L-BFGS-B"]
-MOVED = 2
+PEERS = ["trust-exact", "optimistix.BFGS", "optax.lbfgs", "BFGS", "L-BFGS-B"]
 
 
 def run(name: str) -> list[Row]:
     problem = cutest_problems.load(name)
-    solvers = peers.build([*SOLVERS, *FROM_OWN_START], problem.fun, comparison.GTOL)
-    moved = comparison.compare(
-        problem, {name: solvers[name] for name in SOLVERS[:4]}, MOVED, seconds=1e-9
-    )
-    first_calls = {row["solver"]: row["first call"] for row in moved if row["start"] == 0}
-    rows = comparison.compare(problem, solvers, seconds=0.3)
-    rows = [
-        {**row, "first call": first_calls.get(row["solver"], row["first call"])} for row in rows
-    ]
-    return rows + [row for row in moved if row["start"]]
+    # The default is one of the two rules, so only the other needs a run of its own.
+    default, other = ("sequential", "block")[:: 1 if problem.x0.size <= CROSSOVER else -1]
+    solvers = peers.build(["OptiQ", other, *PEERS], problem.fun, comparison.GTOL)
+    rows = comparison.compare(problem, solvers, moved=["OptiQ", other, "trust-exact"], seconds=0.1)
+    return rows + [{**row, "solver": default} for row in rows if row["solver"] == "OptiQ"]
 
 
 def plot_profiles(rows: list[Row]) -> None:
     """The share of problems that each solver finishes within a factor of the fastest."""
-    shown = [name for name in (*SOLVERS, "L-BFGS-B") if name not in ("sequential", "block")]
+    shown = ["OptiQ", *PEERS]
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     for axis, title, small in zip(axes, ["n ≤ 10", "10 < n ≤ 200"], [True, False], strict=True):
         part = [row for row in rows if (row["n"] <= 10) == small]
@@ -60,7 +54,7 @@ def main() -> None:
     tables["Median first call, in seconds"] = [
         {
             name: np.median([row["first call"] for row in comparison.by_run(own, name).values()])
-            for name in SOLVERS
+            for name in ["OptiQ", *PEERS]
         }
     ]
     tables["Time of sequential / block, for the crossover"] = [

@@ -1,4 +1,4 @@
-"""CUTEst problems with up to 10 variables, from 1,000 starts at once under `vmap`."""
+"""The held-out CUTEst problems with up to 10 variables, from 1,000 starts at once under `vmap`."""
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,8 @@ def run(name: str) -> list[Row]:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or cutest_problems.names(largest=10), options.jobs)
+    names = sorted(set(cutest_problems.names(largest=10)) & set(cutest_problems.held_out()))
+    rows = comparison.each(run, options.only or names, options.jobs)
     table = []
     for solver in SOLVERS:
         own = comparison.by_run(rows, solver).values()

@@ -18,7 +18,7 @@ _SLOW_HESSIANS = {"DMN15102LS", "DMN15103LS", "SPIN2LS"}
 
 
 def _family(name: str) -> ModuleType:
-    """One subpackage of sif2jax. Its parents' `__init__` files take minutes, so they are skipped."""
+    """One subpackage of sif2jax. Its parents' `__init__` files take minutes, and are skipped."""
     root = Path(importlib.util.find_spec("sif2jax").origin).parent
     for package, folder in [("sif2jax", root), ("sif2jax.cutest", root / "cutest")]:
         spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")

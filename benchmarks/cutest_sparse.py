@@ -4,7 +4,7 @@ import optiq_optax as oq
 from benchmarks import comparison, cutest_problems, harness, peers
 from benchmarks.harness import Row
 
-SECONDS = 5.0
+SECONDS = 3.0
 # Chosen by name before any was run: the first of each family with 1,000 to 10,000 variables
 # whose definition gives a sparse Hessian.
 PROBLEMS = """

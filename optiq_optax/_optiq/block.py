@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.dense import dot
+from optiq_optax._optiq.dense import dot, norm
 from optiq_optax._optiq.hessian import Factor
 from optiq_optax._optiq.model import Model
-from optiq_optax._optiq.rule import EXACT, GOOD, POOR, Proposal, Rule
+from optiq_optax._optiq.rule import EXACT, GOOD, MANY, POOR, Proposal, Rule
 
 # A variable settles if the time step is more than this many of its time constants.
 _SETTLES = 0.25
@@ -17,8 +17,10 @@ _SETTLES = 0.25
 # solutions. But a variable that is slower than the fastest by more than this is taken to be in
 # other units, and is sped up.
 _SLOWEST = 1e8
-# The first time step is this many of the fastest time constant.
+# The first time step is this many of the fastest time constant. From a warm start it is longer:
+# this many times as long as the flow would take to cross the largest variable.
 _FIRST_TIME_STEP = 1e3
+_FIRST_CROSSINGS = 100.0
 
 
 def first_definite(
@@ -49,6 +51,11 @@ def _inertia(model: Model) -> Array:
     return jnp.clip(fastest / model.scale, 1, _SLOWEST**0.5) ** 2
 
 
+def _least_damping(like: Array) -> float:
+    """So little that no variable feels it."""
+    return float(jnp.finfo(like.dtype).eps) ** 2 / _SLOWEST
+
+
 def propose(model: Model, damping: Array, quiescent: Array) -> Proposal:
     """`damping` is 1 / time step."""
     del quiescent
@@ -58,8 +65,10 @@ def propose(model: Model, damping: Array, quiescent: Array) -> Proposal:
     def settled(damping: Array) -> Array:
         return model.free & (rates > _SETTLES * damping)
 
+    crossing_rate = norm(model.grad * lax.rsqrt(inertia)) / jnp.max(model.size * jnp.sqrt(inertia))
+    first = jnp.fmin(1 / _FIRST_TIME_STEP, crossing_rate / _FIRST_CROSSINGS)
     damping, factor = first_definite(
-        jnp.where(damping > 0, damping, 1 / _FIRST_TIME_STEP),
+        jnp.where(damping > 0, damping, jnp.maximum(first, _least_damping(first))),
         lambda damping: model.hessian.factor(settled(damping), damping * inertia + model.ridge),
     )
     flow = jnp.where(settled(damping), 0, -model.grad / (damping * inertia))
@@ -72,9 +81,10 @@ def adapt(model: Model, proposal: Proposal, ratio: Array) -> Array:
     # Damping far below the curvature along the step would leave the next step just as long.
     felt = -dot(model.grad, step) / dot(step, _inertia(model) * step)
     raised = jnp.fmax(4 * damping, felt / 2)
-    relieved = damping / jnp.where(jnp.abs(ratio - 1) < EXACT, 100, 20)
+    relief = 50 if step.size > MANY else 20
+    relieved = damping / jnp.where(jnp.abs(ratio - 1) < EXACT, 100, relief)
     damping = jnp.where(ratio > GOOD, relieved, jnp.where(ratio >= POOR, damping, raised))
-    return jnp.maximum(damping, jnp.finfo(damping.dtype).eps ** 2 / _SLOWEST)
+    return jnp.maximum(damping, _least_damping(damping))
 
 
 BLOCK = Rule(propose, adapt)

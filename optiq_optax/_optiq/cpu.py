@@ -29,18 +29,18 @@ def fits_one_kernel(function: Callable[..., Any], *args: Any) -> bool:
 
 
 def _fits(jaxpr: core.Jaxpr) -> bool:
-    return all(
-        equation.primitive.name in _KERNEL_PRIMITIVES
-        and all(var.aval.size <= _MAX_ELEMENTS for var in (*equation.invars, *equation.outvars))
-        and all(var.aval.dtype.name in _KERNEL_DTYPES for var in equation.outvars)
-        and (equation.primitive.name != "dot_general" or _is_matrix_vector(equation))
+    return all(map(_equation_fits, jaxpr.eqns))
+
+
+def _equation_fits(equation: Any) -> bool:
+    name, operands = equation.primitive.name, [var.aval for var in equation.invars]
+    arrays = operands + [var.aval for var in equation.outvars]
+    return (
+        name in _KERNEL_PRIMITIVES
+        and all(x.size <= _MAX_ELEMENTS and x.dtype.name in _KERNEL_DTYPES for x in arrays)
+        and (name != "dot_general" or min(x.ndim for x in operands) <= 1)
         and all(map(_fits, core.jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
     )
-
-
-def _is_matrix_vector(equation: core.JaxprEqn) -> bool:
-    return min(var.aval.ndim for var in equation.invars) <= 1
 
 
 def arrange(solve: Callable[..., Any], *args: Any) -> Any:

@@ -46,11 +46,20 @@ def judge(
     point, meets_gtol = state.point, problem.meets_gtol(state.point)
     indefinite = newton.shift > problem.eps**0.5
     lines = _lines(state, model, newton, in_full)
-    # Once gtol is met with a regular Hessian, all that is left to rule out is an inflection ahead.
-    count = jnp.where(in_full & ~(meets_gtol & newton.regular), _RAYS, jnp.where(wanted, 1, 0))
+    # On a ridge, symmetry can keep every step from leaving along the negative curvature.
+    sideways = lines[_SUSPECT] * model.scale
+    on_ridge = indefinite & (
+        jnp.abs(dot(model.grad, sideways)) < 1e-3 * norm(model.grad) * norm(sideways)
+    )
+    count = first_case(
+        # Once gtol is met with a regular Hessian, only an inflection ahead is left to rule out.
+        (in_full & ~(meets_gtol & newton.regular), _RAYS),
+        (wanted & on_ridge, 2 * _SUSPECT + 2),
+        (wanted, 1),
+        otherwise=0,
+    )
     survey = _survey(problem, state, model, lines, count, in_full, indefinite)
-    # A routine review jumps ahead only if that saves many steps.
-    falls = jnp.any(survey.shapes == Shape.FALLS) & (in_full | (survey.ends[0] > _FAR))
+    falls = _found_fall(survey, in_full)
 
     level = in_full & ~falls & (models.at_floor(model) if problem.gtol is None else meets_gtol)
     stationary, stuck = level & ~state.still_falling(model), state.review == Review.STUCK
@@ -88,6 +97,14 @@ def judge(
     return Verdict(status, onward, detour, survey.num_grads + bisections + 1)
 
 
+def detour_found_a_slope(state: State, model: Model) -> Array:
+    """Whether a detour from far out ended higher up the valley, which is then not level."""
+    best, point = state.best, state.point
+    higher = point.value - best.value > 16 * model.value_noise
+    elsewhere = _reach(point.x - best.x, state) > _DETOUR / 2
+    return higher & elsewhere & jnp.any(_gone_further_than(100, state, best.x))
+
+
 def _reach(direction: Array, state: State) -> Array:
     """The largest move of any variable, as a share of its size."""
     return jnp.max(jnp.abs(direction) / lengths(state.span))
@@ -97,11 +114,12 @@ def _lines(state: State, model: Model, newton: Newton, in_full: Array) -> Array:
     length = lengths(state.span)
     ahead = jnp.where(in_full, newton.step / model.scale, state.memory.heading)
     # Negative curvature takes more iterations to stand out from the flat directions.
-    iterations = jnp.where(in_full & (newton.shift > 0), 30, 0)
+    iterations = jnp.where(newton.shift > 0, 30, 0)
     suspect = models.softest_direction(newton.factor, iterations, newton.suspect) / model.scale
 
     # (H + shift)⁻¹ shift keeps the directions whose curvature is below the shift.
     left = jnp.abs(newton.decrement + dot(model.hessian.diagonal(), model.resolution**2))
+    left += float(jnp.finfo(left.dtype).tiny) * _FLAT_COST  # The gradient may have underflowed.
     shift = 4 * newton.shift + 16 * model.ridge
     shift += _FLAT_COST * jnp.minimum(left / (length * model.scale) ** 2, 1)
     factor = model.hessian.factor(model.free, shift)
@@ -153,17 +171,23 @@ def _survey(
         return Survey(last.walked + 1, shapes, ends, seen.lowest, last.num_grads + seen.num_grads)
 
     def looking(survey: Survey) -> Array:
-        return (survey.walked < count) & ~jnp.any(survey.shapes == Shape.FALLS)
+        return (survey.walked < count) & ~_found_fall(survey, in_full)
 
     zero = jnp.int32(0)
     first = Survey(zero, jnp.zeros(_RAYS, jnp.int32), jnp.zeros(_RAYS, point.x.dtype), point, zero)
     return lax.while_loop(looking, look, first)
 
 
+def _found_fall(survey: Survey, in_full: Array) -> Array:
+    """A routine review jumps straight ahead only if that saves many steps."""
+    falls = survey.shapes == Shape.FALLS
+    return jnp.any(falls[1:]) | (falls[0] & (in_full | (survey.ends[0] > _FAR)))
+
+
 def _levels_off(
     problem: Problem, state: State, model: Model, lines: Array, survey: Survey, wanted: Array
 ) -> tuple[Array, Array]:
-    """Whether f is flat one way and fades into that flatness from the other, and the gradients used."""
+    """Whether f is flat one way and fades into that from the other, and the gradients used."""
     shapes = survey.shapes.reshape(-1, 2)[_DRIFT:]
     one_sided = ((shapes == Shape.RISES) & (shapes[:, ::-1] == Shape.FLAT)).ravel()
     ray = 2 * _DRIFT + jnp.argmax(one_sided)
@@ -186,7 +210,7 @@ def _gone_further_than(factor: float, state: State, move: Array) -> Array:
 
 
 def _still_steep(problem: Problem, state: State, model: Model) -> Array:
-    """Whether the slope, over the variables' own size, is still worth a share of all f has fallen."""
+    """Whether the slope, over the variables' own size, is still worth a share of the gain."""
     point = state.point
     pull = jnp.abs(models.along(point.grad, jnp.where(model.free, point.x, 0)))
     return (pull > 1e-3 * state.gain) & (state.gain > problem.eps**0.5 * jnp.abs(point.value))
@@ -197,7 +221,7 @@ def _swamped(problem: Problem, state: State, model: Model, stationary: Array) ->
 
     Any gradient passes for noise there, and a linear fall goes on at one ridge-limited pace.
     """
-    memory, size = state.memory, jnp.abs(state.point.x) * model.scale
+    memory, size = state.memory, model.size
     rounding = models.ROUNDING * problem.eps * dot(size, model.hessian.multiply_abs(size))
     far_out = (state.gain > 0) & (norm(size) > 100 * norm(memory.origin * model.scale))
     recent_gain = memory.reviewed_value - state.point.value

@@ -59,7 +59,7 @@ def _walk(jaxpr: core.Jaxpr) -> Fingerprint:
         if isinstance(value, core.Literal):
             return value.aval, constant_key(value.val)
         if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-            nested = fingerprint(getattr(value, "jaxpr", value))
+            nested = fingerprint(value.jaxpr if isinstance(value, core.ClosedJaxpr) else value)
             user_rules.append(nested.has_user_rules)
             return nested.key, tuple(map(constant_key, getattr(value, "consts", ())))
         if isinstance(value, tuple | list):

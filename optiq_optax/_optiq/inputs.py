@@ -66,8 +66,8 @@ def as_box(bounds: Any, layout: Layout) -> Box | None:
                 f"bounds for x0{name} are crossed or NaN: each lower bound must be at most its "
                 "upper bound. The form is (lower, upper), not a pair for each variable."
             )
-    flat = (np.concatenate([leaf.ravel() for leaf in side]) for side in (lower, upper))
-    return Box(*(side.astype(layout.dtype) for side in flat))
+    flat: list[Any] = [np.concatenate([leaf.ravel() for leaf in side]) for side in (lower, upper)]
+    return Box(*flat)
 
 
 def _side(side: Any, which: str, open_end: float, layout: Layout, names: list[str]) -> list[Any]:

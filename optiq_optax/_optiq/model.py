@@ -31,6 +31,7 @@ class Model(NamedTuple):
         hessian: Its diagonal is at most 1, and its rows are zero for variables that are not free.
         free: The variables that no bound holds.
         scale: About the square root of each variable's curvature.
+        size: `scale * |x|`.
         ridge: The rounding of the diagonal. Added to it, it makes a singular block solvable.
         resolution: Steps below this are lost in the rounding of x.
         grad_noise: The rounding to expect in `grad`.
@@ -42,6 +43,7 @@ class Model(NamedTuple):
     hessian: Hessian
     free: Array
     scale: Array
+    size: Array
     ridge: Array
     resolution: Array
     grad_noise: Array
@@ -88,6 +90,7 @@ def build(point: Point, hessian: Hessian, free: Array, span: Array, eps: float) 
         hessian=scaled,
         free=free,
         scale=scale,
+        size=size,
         ridge=2 * eps * jnp.where(curvature > 0, curvature, eps),
         resolution=resolution,
         grad_noise=unit * (coupled + jnp.sqrt(curvature * value))

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from optiq_optax._optiq.dense import dot
 from optiq_optax._optiq.host import host_call
 
 _HANDLES = itertools.count()
@@ -20,8 +21,8 @@ _OPEN: dict[int, "_Functions"] = {}
 class _Functions:
     """An exception cannot cross compiled code. It waits here while NaN ends the solve."""
 
-    def __init__(self, **functions: Callable[[np.ndarray], Any]) -> None:
-        self.functions = functions
+    def __init__(self, args: tuple, functions: dict[str, Callable[..., Any]]) -> None:
+        self.args, self.functions = args, functions
         self.error: BaseException | None = None
 
     def call(self, name: str, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -29,7 +30,7 @@ class _Functions:
             if self.error is None:
                 # The solver tries points where f overflows, and backs off by itself.
                 with jax.enable_x64(), np.errstate(all="ignore"):
-                    return _checked(name, self.functions[name](x.copy()), shape)
+                    return _checked(name, self.functions[name](x.copy(), *self.args), shape)
         except BaseException as error:
             self.error = error
         return np.full(shape, np.nan)
@@ -56,28 +57,28 @@ def _host_hessian(x: np.ndarray, handle: np.ndarray) -> np.ndarray:
     return _OPEN[int(handle)].call("hess", x, x.shape * 2)
 
 
-@jax.custom_jvp
-def value(x: Array, handle: Array) -> Array:
-    """The function that `handle` stands for."""
-    return host_call(_host_value, (), x, handle)
+def with_derivatives(
+    fun: Callable[..., Array], jac: Callable[..., Array], hess: Callable[..., Array]
+) -> Callable[..., Array]:
+    """`fun(x, data)`, whose derivatives in x JAX will take from `jac` and `hess`."""
+    value, grad = jax.custom_jvp(fun), jax.custom_jvp(jac)
+    value.defjvps(lambda move, _, x, data: dot(grad(x, data), move), None)
+    grad.defjvps(lambda move, _, x, data: hess(x, data) @ move, None)
+    return value
 
 
-@jax.custom_jvp
-def _grad(x: Array, handle: Array) -> Array:
-    return host_call(_host_grad, x.shape, x, handle)
-
-
-value.defjvps(lambda move, _, x, handle: _grad(x, handle) @ move, None)
-_grad.defjvps(
-    lambda move, _, x, handle: host_call(_host_hessian, x.shape * 2, x, handle) @ move, None
+on_host = with_derivatives(
+    lambda x, handle: host_call(_host_value, (), x, handle),
+    lambda x, handle: host_call(_host_grad, x.shape, x, handle),
+    lambda x, handle: host_call(_host_hessian, x.shape * 2, x, handle),
 )
 
 
 @contextlib.contextmanager
-def opened(**functions: Callable[[np.ndarray], Any]) -> Iterator[np.ndarray]:
+def opened(args: tuple, **functions: Callable[..., Any]) -> Iterator[np.ndarray]:
     """A handle for `fun`, `jac` and `hess`. Leaving raises whatever they raised."""
     handle = next(_HANDLES)
-    _OPEN[handle] = wrapped = _Functions(**functions)
+    _OPEN[handle] = wrapped = _Functions(args, functions)
     try:
         yield np.array(handle, np.int32)
     finally:

@@ -64,7 +64,8 @@ class Program:
     @functools.cached_property
     def eps(self) -> float:
         """The rounding unit of the coarsest type among the variables and the value."""
-        dtypes = (*self.layout.dtypes, self.jaxpr.outvars[0].aval.dtype)
+        value: Any = self.jaxpr.outvars[0].aval
+        dtypes = (*self.layout.dtypes, value.dtype)
         return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
 
     @functools.cached_property
@@ -133,7 +134,9 @@ def _trace(
 
     def call(arguments: list[Any], x: chex.ArrayTree) -> tuple[Array, Any]:
         traced = dict(zip(data, arguments, strict=True))
-        output = fun(x, *treedef.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
+        output = fun(
+            x, *jax.tree.unflatten(treedef, [traced.get(*item) for item in enumerate(leaves)])
+        )
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
         value, aux = output if has_aux else (output, None)

@@ -60,13 +60,11 @@ def out_of_range(point: Point) -> Array:
     return (jnp.max(jnp.abs(point.x)) > largest**0.48) | (point.value < -(largest**0.75))
 
 
-def _slope_noise(
-    problem: Problem, start: Point, model: Model, direction: Array
-) -> tuple[Array, Array]:
+def _slope_noise(problem: Problem, model: Model, direction: Array) -> tuple[Array, Array]:
     """Rounding the point at t changes the slope by about `constant + t * growth`."""
     size = jnp.abs(direction) * model.scale
     pull = ROUNDING * problem.eps * model.hessian.multiply_abs(size)
-    return dot(pull, jnp.abs(start.x) * model.scale), dot(pull, size)
+    return dot(pull, model.size), dot(pull, size)
 
 
 def _probe(
@@ -81,7 +79,7 @@ def _probe(
 
 def walk(problem: Problem, start: Point, model: Model, ray: Ray, wanted: Array) -> Sighting:
     """Step outwards until f is seen to rise, or follow it for as long as it falls."""
-    growth = _slope_noise(problem, start, model, ray.direction)[1]
+    growth = _slope_noise(problem, model, ray.direction)[1]
     constant = dot(jnp.abs(ray.direction) * model.scale, model.grad_noise)
 
     def visit(last: Sighting) -> Sighting:
@@ -147,25 +145,25 @@ def fades_gradually(
     Returns:
         Whether it is an asymptote, and the number of gradients used.
     """
-    constant, growth = _slope_noise(problem, start, model, direction)
+    constant, growth = _slope_noise(problem, model, direction)
     beyond = max(1e-6, 256 * problem.eps) * jnp.maximum(rise, 1)
 
     class Edge(NamedTuple):
-        count: Array
+        tried: Array
         flat: Array
         steep: Array
         slope: Array
         gradual: Array
 
     def bisect(edge: Edge) -> Edge:
-        t = jnp.where(edge.count < _BISECTIONS, (edge.flat + edge.steep) / 2, edge.steep + beyond)
+        t = jnp.where(edge.tried < _BISECTIONS, (edge.flat + edge.steep) / 2, edge.steep + beyond)
         slope = _probe(problem, start, direction, t)[1]
         inside = slope <= constant + t * growth
         flat, steep = jnp.where(inside, t, edge.flat), jnp.where(inside, edge.steep, t)
-        edge_slope = jnp.where(inside | (edge.count == _BISECTIONS), edge.slope, slope)
-        return Edge(edge.count + 1, flat, steep, edge_slope, slope < 2 * edge.slope)
+        edge_slope = jnp.where(inside | (edge.tried == _BISECTIONS), edge.slope, slope)
+        return Edge(edge.tried + 1, flat, steep, edge_slope, slope < 2 * edge.slope)
 
     first = Edge(jnp.int32(0), 0 * rise, rise, 0 * rise, jnp.array(False))
-    edge = lax.while_loop(lambda edge: wanted & (edge.count <= _BISECTIONS), bisect, first)
+    edge = lax.while_loop(lambda edge: wanted & (edge.tried <= _BISECTIONS), bisect, first)
     underflow = float(jnp.finfo(rise.dtype).tiny) / problem.eps**1.5 * jnp.max(jnp.abs(direction))
-    return edge.gradual | (wanted & (edge.slope > 0) & (edge.slope < underflow)), edge.count
+    return edge.gradual | (wanted & (edge.slope > 0) & (edge.slope < underflow)), edge.tried

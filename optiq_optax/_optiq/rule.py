@@ -14,6 +14,8 @@ FRESH = -1.0
 ACCEPTABLE, POOR, GOOD = 1e-4, 0.25, 0.75
 # A ratio this close to 1 shows a model that holds far beyond the step.
 EXACT = 1e-2
+# Above this many variables a Hessian costs far more than a rejected step.
+MANY = 256
 
 
 class Proposal(NamedTuple):

@@ -1,5 +1,6 @@
 """`scipy_method`: the solver as a custom method of `scipy.optimize.minimize`."""
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optiq_optax._optiq import numpy_objective
+from optiq_optax._optiq import inputs, numpy_objective
+from optiq_optax._optiq.objective import Layout
 from optiq_optax._optiq.result import Result
 from optiq_optax._optiq.solver import OptiQ, conclude, problem_for, take_step
 
@@ -78,18 +80,27 @@ def scipy_method(
             callback(x)
 
     observer = None if callback is None else report
-    if callable(jac) and (callable(hess) or callable(hessp)):
-
-        def hessian(x: np.ndarray) -> Any:
-            return (
-                hess(x, *args) if callable(hess) else [hessp(x, e, *args) for e in np.eye(x.size)]
-            )
-
-        functions = {"fun": lambda x: fun(x, *args), "jac": lambda x: jac(x, *args)}
-        with numpy_objective.opened(**functions, hess=hessian) as handle:
-            result, stopped = _solve(solver, numpy_objective.value, x0, (handle,), observer)
+    if getattr(jac, "__self__", None) is fun:
+        # For jac=True SciPy wraps the function in a cache, which cannot hold traced values.
+        pair: Any = fun.fun  # type: ignore[attr-defined]
+        traced = (lambda *inputs: pair(*inputs)[0]), (lambda *inputs: pair(*inputs)[1])
     else:
-        result, stopped = _solve(solver, _traceable(fun, jac), x0, args, observer)
+        traced = fun, jac
+
+    def hessian(x: Any, *args: Any) -> Any:
+        return hess(x, *args) if callable(hess) else [hessp(x, e, *args) for e in np.eye(x.size)]
+
+    supplied = callable(jac) and (callable(hess) or callable(hessp))
+    in_jax = _supplied_in_jax(*traced, hessian, args)
+    with jax.enable_x64(), contextlib.ExitStack() as stack:
+        if not supplied:
+            objective, data = _explained(traced[0]), args
+        elif _uses_jax([fun, jac, hessian], solver, x0, args) and _traces(in_jax, x0):
+            objective, data = in_jax, (0.0,)
+        else:
+            handle = numpy_objective.opened(args, fun=fun, jac=jac, hess=hessian)
+            objective, data = numpy_objective.on_host, (stack.enter_context(handle),)
+        result, stopped = _solve(solver, objective, x0, data, observer)
 
     outcome = {"status": int(result.status), "success": bool(result.success)}
     return scipy.optimize.OptimizeResult(
@@ -98,9 +109,9 @@ def scipy_method(
         jac=np.array(result.grad),
         hess=np.array(result.hessian) if solver.sparsity is None else _as_scipy(result.hessian),
         nit=int(result.num_steps),
-        nfev=int(result.num_grads),
-        njev=int(result.num_grads),
-        nhev=int(result.num_hessians),
+        nfev=int(result.num_grads) + supplied,
+        njev=int(result.num_grads) + supplied,
+        nhev=int(result.num_hessians) + supplied,
         **(_STOPPED if stopped else {**outcome, "message": result.message}),
     )
 
@@ -109,27 +120,47 @@ def _solve(
     solver: OptiQ, fun: Any, x0: np.ndarray, args: tuple, report: Callable[..., None] | None
 ) -> tuple[Result, bool]:
     """The result in NumPy arrays, and whether `report` stopped the solve."""
-    with jax.enable_x64():
-        if report is None:
-            return jax.device_get(solver.run(fun, x0, args)), False
-        problem, state = problem_for(solver, fun, x0, args), solver.init(fun, x0, args)
-        try:
-            while not state.done:
-                last, state = np.asarray(state.x), take_step(problem, state)
-                if not np.array_equal(last, state.x):
-                    report(np.array(state.x), float(state.value))
-        except StopIteration:
-            return jax.device_get(conclude(problem, state)), True
-        return jax.device_get(conclude(problem, state)), False
+    if report is None:
+        return jax.device_get(solver.run(fun, x0, args)), False
+    problem, state = problem_for(solver, fun, x0, args), solver.init(fun, x0, args)
+    try:
+        while not state.done:
+            last, state = np.asarray(state.x), take_step(problem, state)
+            if not np.array_equal(last, state.x):
+                report(np.array(state.x), float(state.value))
+    except StopIteration:
+        return jax.device_get(conclude(problem, state)), True
+    return jax.device_get(conclude(problem, state)), False
 
 
-def _traceable(fun: Any, jac: Any) -> Callable[..., jax.Array]:
-    # For jac=True SciPy wraps the function in a cache, which cannot hold traced values.
-    returns_pair = getattr(jac, "__self__", None) is fun
+def _uses_jax(functions: list[Any], solver: OptiQ, x0: np.ndarray, args: tuple) -> bool:
+    """Call each function once. JAX code is better traced: in a callback it can deadlock."""
+    box = inputs.as_box(solver.bounds, Layout.of(x0))
+    start = x0 if box is None else np.clip(x0, *box)
+    outputs = [function(start.copy(), *args) for function in functions]
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(outputs))
 
+
+def _traces(objective: Callable[..., jax.Array], x0: np.ndarray) -> bool:
+    """It will not if the functions mix NumPy with JAX."""
+    try:
+        jax.eval_shape(jax.hessian(objective), x0, 0.0)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
+        return False
+    return True
+
+
+def _supplied_in_jax(fun: Any, jac: Any, hess: Any, args: tuple) -> Callable[..., jax.Array]:
+    def shaped(function: Any, rank: int) -> Callable[..., jax.Array]:
+        return lambda x, _: jnp.asarray(function(x, *args), x.dtype).reshape(x.shape * rank)
+
+    return numpy_objective.with_derivatives(shaped(fun, 0), shaped(jac, 1), shaped(hess, 2))
+
+
+def _explained(fun: Any) -> Callable[..., jax.Array]:
     def value(x: jax.Array, *args: Any) -> jax.Array:
         try:
-            return jnp.squeeze(fun.fun(x, *args)[0] if returns_pair else fun(x, *args))
+            return jnp.squeeze(fun(x, *args))
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             error.add_note(
                 "JAX cannot differentiate fun. Use jax.numpy, or pass both jac and hess."

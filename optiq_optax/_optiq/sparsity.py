@@ -165,10 +165,11 @@ def _analyse(indptr: _Content, indices: _Content) -> Sparsity:
     colours, rank = colour((lower + lower.T).tocsr())
     row_leads = rank[rows] < rank[columns]
     leader, follower = np.where(row_leads, rows, columns), np.where(row_leads, columns, rows)
-    arrays = rows, columns, starts[1:] - 1, colours, colours[leader] * n + follower
+    arrays = {"rows": rows, "columns": columns, "diagonal": starts[1:] - 1, "colours": colours}
+    arrays["sources"] = colours[leader] * n + follower
     with jax.core.eval_context():
-        on_device = [jax.device_put(array.astype(np.int32)) for array in arrays]
-    return Sparsity(*on_device, num_colours=int(colours.max()) + 1, ldl=ldl)
+        on_device = {name: jax.device_put(array.astype(np.int32)) for name, array in arrays.items()}
+    return Sparsity(**on_device, num_colours=int(colours.max()) + 1, ldl=ldl)
 
 
 def colour(pattern: scipy.sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:

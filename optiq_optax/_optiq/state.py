@@ -95,7 +95,7 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def first_case(*cases: tuple[Array, int], otherwise: Any) -> Array:
+def first_case(*cases: tuple[Array, Any], otherwise: Any) -> Array:
     """The code of the first case whose condition holds."""
     for condition, code in reversed(cases):
         otherwise = jnp.where(condition, jnp.int32(code), jnp.int32(otherwise))

@@ -31,9 +31,9 @@ _NEIGHBOURS = 4000
 def review(problem: Problem, state: State, model: Model) -> Verdict:
     """Judge `state.point`."""
     due = state.review != Review.NOT_DUE
-    # A routine review only looks ahead, unless f or its gradient has run out.
+    # A routine review only looks for a short cut, unless f or its gradient has run out.
     in_full = due & (~state.still_falling(model) | models.at_floor(model))
-    newton = _newton(model, in_full)
+    newton = _newton(model, due)
 
     strict, suspect = _strict_minimum(problem, state, model, newton, in_full & newton.regular)
     newton, undecided = newton._replace(suspect=suspect), due & (strict.status == Status.STALLED)
@@ -48,7 +48,10 @@ def review(problem: Problem, state: State, model: Model) -> Verdict:
     # A detour that ends without having found lower ground confirms the point it left.
     too_long = state.num_steps >= state.memory.detour_step + _DETOUR_STEPS
     over = state.detour & ((verdict.status != Status.RUNNING) | verdict.detour | too_long)
-    status = first_case((over, Status.CONVERGED), otherwise=verdict.status)
+    sloping = degenerate.detour_found_a_slope(state, model) & (problem.gtol is None)
+    status = first_case(
+        (over & sloping, Status.ASYMPTOTE), (over, Status.CONVERGED), otherwise=verdict.status
+    )
     return verdict._replace(status=status, num_grads=strict.num_grads + verdict.num_grads)
 
 
@@ -67,7 +70,7 @@ def _newton(model: Model, wanted: Array) -> Newton:
 class _Check(NamedTuple):
     """How far the gradient at `there` is from the model's, and whether the model `holds` so far."""
 
-    count: Array
+    tried: Array
     holds: Array
     there: Point
     error: Array
@@ -97,12 +100,13 @@ def _strict_minimum(
     size = _MARGIN * jnp.sqrt(
         newton.decrement + rounding + float(jnp.finfo(point.x.dtype).tiny) / eps
     )
-    probe = sum(vector * lax.rsqrt(energy(vector)) for vector in (everyone, newton.suspect))
-    probe = jnp.where(model.free, size * probe, 0)
+    everyone, softest = (v * lax.rsqrt(energy(v)) for v in (everyone, newton.suspect))
+    aligned = dot(everyone, model.hessian.multiply(softest)) > 0
+    probe = jnp.where(model.free, size * (everyone + jnp.where(aligned, softest, -softest)), 0)
 
     def visit(last: _Check) -> _Check:
-        on_step = last.count == 2
-        move = jnp.where(on_step, newton.step, jnp.where(last.count == 0, probe, -probe))
+        on_step = last.tried == 2
+        move = jnp.where(on_step, newton.step, jnp.where(last.tried == 0, probe, -probe))
         there = problem.evaluate(point.x + move / model.scale)
         change = model.hessian.multiply((there.x - point.x) * model.scale)
         miss = jnp.where(model.free, there.grad / model.scale - model.grad - change, 0)
@@ -110,13 +114,13 @@ def _strict_minimum(
         error = jnp.where(jnp.isfinite(there.value), dot(miss, solved), jnp.inf)
         fails = ~on_step & ~(error <= size**2 / 32)
         suspect = jnp.where(fails & jnp.isfinite(error), solved, last.suspect)
-        return _Check(last.count + 1, last.holds & ~fails, there, error, suspect)
+        return _Check(last.tried + 1, last.holds & ~fails, there, error, suspect)
 
     near_enough = problem.meets_gtol(point) | jnp.all(jnp.abs(newton.step) <= model.resolution)
     near_enough |= problem.meets_step_tolerance(point.x, newton.step / model.scale)
     visits = jnp.where(wanted, jnp.where(near_enough, 2, 3), 0)
     first = _Check(jnp.int32(0), wanted, point, point.value, newton.suspect)
-    count, holds, there, error, suspect = lax.while_loop(lambda c: c.count < visits, visit, first)
+    count, holds, there, error, suspect = lax.while_loop(lambda c: c.tried < visits, visit, first)
 
     # Newton's method leaves at most 1/e² of the decrement, even at the flattest of minima.
     decrease = models.decrease_between(point, there, newton.decrement / 2, model, eps)

@@ -31,7 +31,7 @@ class OptiQUpdateState(NamedTuple):
         memory: The quiescent set and the step control, in `ravel_pytree` order.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     value: Array
     grad: optax.Updates
     status: Array

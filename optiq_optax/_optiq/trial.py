@@ -10,7 +10,7 @@ from optiq_optax._optiq import bounds
 from optiq_optax._optiq.dense import dot, matvec, norm
 from optiq_optax._optiq.model import Model, Point, decrease_between
 from optiq_optax._optiq.problem import Problem
-from optiq_optax._optiq.rule import Proposal
+from optiq_optax._optiq.rule import MANY, Proposal
 from optiq_optax._optiq.state import select
 
 # How often a step is solved again after it has run into bounds.
@@ -26,7 +26,7 @@ def propose(problem: Problem, x: Array, model: Model, control: Array, quiescent:
         return rule.propose(model, control, quiescent)
 
     class Round(NamedTuple):
-        count: Array
+        tried: Array
         free: Array
         best: Proposal
         best_decrease: Array
@@ -37,7 +37,7 @@ def propose(problem: Problem, x: Array, model: Model, control: Array, quiescent:
         grad = jnp.where(last.free, model.grad + model.hessian.multiply(last.stopped), 0)
         hessian = model.hessian.scaled(last.free.astype(x.dtype))
         reduced = model._replace(grad=grad, hessian=hessian, free=last.free)
-        used = jnp.where(last.count == 0, control, last.best.control)
+        used = jnp.where(last.tried == 0, control, last.best.control)
         proposal = rule.propose(reduced, used, quiescent)
         target = x + (last.stopped + proposal.step) / model.scale
         reached = bounds.project(box, target)
@@ -47,14 +47,14 @@ def propose(problem: Problem, x: Array, model: Model, control: Array, quiescent:
         step = jnp.where(free, proposal.step, (reached - x) * model.scale * (1 + 4 * problem.eps))
         proposal = proposal._replace(step=step, quiescent=proposal.quiescent & free)
         decrease = model.decrease(step)
-        better = (last.count == 0) | (decrease > last.best_decrease)
+        better = (last.tried == 0) | (decrease > last.best_decrease)
         best, decrease = select(better, (proposal, decrease), (last.best, last.best_decrease))
-        return Round(last.count + 1, free, best, decrease, jnp.where(free, 0, step), blocked.any())
+        return Round(last.tried + 1, free, best, decrease, jnp.where(free, 0, step), blocked.any())
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(rule.propose, model, control, quiescent))
     zero = jnp.zeros_like(x)
     first = Round(jnp.int32(0), model.free, nothing, zero[0], zero, jnp.array(True))
-    return lax.while_loop(lambda r: r.again & (r.count < _BOUND_ROUNDS), solve, first).best
+    return lax.while_loop(lambda r: r.again & (r.tried < _BOUND_ROUNDS), solve, first).best
 
 
 class Settling(NamedTuple):
@@ -88,8 +88,9 @@ def _settling_limit(problem: Problem) -> int:
     """The more products a Hessian takes, the more gradients are worth spending to save one."""
     if not problem.rule.controlled:
         return 0
-    size = problem.objective.program.layout.size
-    return min(5 + (size if problem.sparsity is None else problem.sparsity.num_colours) // 15, 40)
+    if problem.sparsity is not None:  # Each move also takes a solve on the host.
+        return min(5 + problem.sparsity.num_colours // 50, 10)
+    return min(5 + problem.objective.program.layout.size // 15, 40)
 
 
 def settle(
@@ -139,9 +140,14 @@ def settle(
         go_on = keep & (last.num_grads < limit) & jnp.isfinite(point.value) & (expected > 0)
         go_on &= jnp.any(jnp.abs(correction) > model.resolution) & ~problem.meets_gtol(point)
         go_on &= length < _WILD * reach
+        if start.x.size > MANY:
+            # Settling can rescue a step that went far uphill, but among many variables the net
+            # fall may hide a few that it threw into another basin.
+            go_on &= total > -3 * predicted
         row = (jnp.arange(len(last.moves)) == last.num_grads)[:, None]
         return Settling(
-            *select(keep, (point, total), (last.point, last.decrease)),
+            point=select(keep, point, last.point),
+            decrease=jnp.where(keep, total, last.decrease),
             target=point.x - shrink * correction / scale,
             expected=expected,
             correction=correction,

@@ -54,7 +54,7 @@ def test_maxiter_tol_and_true_counts():
     calls = []
     result = minimize(**NUMPY | {"fun": lambda x: calls.append(x) or so.rosen(x)})
     assert result.nfev == len(calls)
-    assert minimize(**NUMPY, tol=1e-2).nfev < result.nfev
+    assert minimize(**NUMPY, tol=1e-2).nit < result.nit
     short = minimize(**NUMPY, options={"maxiter": 2})
     assert (short.success, short.nit, short.status) == (False, 2, oq.Status.MAX_STEPS)
 

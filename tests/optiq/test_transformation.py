@@ -48,7 +48,7 @@ def test_takes_the_steps_of_minimize_then_stays_put_until_the_batch_changes():
 
 
 def test_stays_right_when_a_later_transformation_changes_the_step():
-    opt = optax.chain(oq.optiq(), optax.clip(0.2), optax.scale(0.5))
+    opt = optax.chain(oq.optiq(), optax.clip_by_global_norm(0.2), optax.scale(0.5))
     _, path = scan(opt, jnp.ones(300))
     assert np.abs(np.diff(path)).max() <= 0.1 + 1e-12
     assert_allclose(path[-1], 1, rtol=1e-10)

@@ -75,6 +75,9 @@ MINIMA = {
     "maximum": Case(lambda a, b: cos(a) + cos(b), (0, 0), -2.0),
     "saddle with no diagonal": Case(lambda a, b: a * b + (a**4 + b**4) / 4, (0, 0), -0.5),
     "shallow saddle": Case(lambda a, b: 1e4 * (a - 1) ** 2 + 1e-2 * (b**2 - 1) ** 2, (3, 0), 0.0),
+    "along a steep ridge": Case(
+        lambda a, b: jnp.cosh(a) / 100 + 1e3 * (b**2 - 1) ** 2, (3, 0), 0.01
+    ),
     "monkey saddle": Case(lambda a, b: a**3 - 3 * a * b**2 + (a**2 + b**2) ** 2, (0, 0), -27 / 256),
     "quartic saddle": Case(lambda a, b: a**2 - b**4 + b**6, (1, 0), -4 / 27),
     "all-flat saddle": Case(lambda a, b: 9 * a**4 - b**4 + b**6, (0, 0), -4 / 27),
