@@ -105,6 +105,7 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
     ) -> tuple[Any, Any, dict[str, Array]]:
         # The steps have no derivative, so an adjoint that goes back through them finds it here.
         problem = self._problem(fn, y, args)
-        y = problem.objective.program.layout.unravel(implicit.differentiable(problem, state).x)
+        final = loop.with_final_hessian(*lax.stop_gradient((problem, state)))
+        y = problem.objective.program.layout.unravel(implicit.differentiable(problem, final).x)
         stats = {name: getattr(state, name) for name in ("status", "num_hessians", "num_grads")}
         return y, fn(y, args)[1], stats

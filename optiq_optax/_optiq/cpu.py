@@ -25,7 +25,9 @@ _KERNEL_PRIMITIVES = """
 
 def fits_one_kernel(function: Callable[..., Any], *args: Any) -> bool:
     """Whether XLA can compile all of `function` into a single CPU kernel."""
-    return jax.default_backend() == "cpu" and _fits(jax.make_jaxpr(function)(*args).jaxpr)
+    # With several devices the data may be sharded, and a kernel cannot hold a collective.
+    alone = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return alone and _fits(jax.make_jaxpr(function)(*args).jaxpr)
 
 
 def _fits(jaxpr: core.Jaxpr) -> bool:
