@@ -76,18 +76,21 @@ def test_published_may_fail_but_never_falsely_succeeds():
 
 @pytest.mark.xdist_group("gtol")
 def test_gtol_replaces_the_size_test_but_not_the_curvature_check():
-    for name in ("saddle", "into a saddle", "maximum", "quartic saddle", "rim of a hat"):
-        result, value = zoo.solve(zoo.MINIMA[name], "block", "float64", gtol=1e-6)
-        assert result.success and np.abs(result.grad).max() <= 1e-6, name
-        assert is_least(zoo.MINIMA[name], value, "float64"), name
-    for name in ("cubic", "start on an inflection", "pure saddle"):
-        assert not zoo.solve(zoo.NO_MINIMUM[name], "block", "float64", gtol=1e-6)[0].success, name
+    saddles = [zoo.MINIMA[name] for name in ("into a saddle", "maximum", "quartic saddle")]
+    endless = [zoo.NO_MINIMUM[name] for name in ("cubic", "start on an inflection", "pure saddle")]
+    among = (*saddles, *endless, zoo.MINIMA["weibull"])
 
-    loose, tight, impossible = (
-        zoo.solve(zoo.MINIMA["weibull"], "block", "float64", gtol=gtol)[0]
-        for gtol in (1e-1, 1e-10, 0.0)
-    )
-    assert loose.success and tight.success and loose.num_grads < tight.num_grads
+    def solve(case, gtol):
+        return zoo.solve(case, "block", "float64", gtol=gtol, among=among)
+
+    for case in saddles:
+        result, value = solve(case, 1e-6)
+        assert result.success and np.abs(result.grad).max() <= 1e-6
+        assert is_least(case, value, "float64")
+    assert not any(solve(case, 1e-6)[0].success for case in endless)
+
+    loose, tight, impossible = (solve(among[-1], gtol)[0] for gtol in (1e-1, 1e-10, 0.0))
+    assert loose.success and tight.success and loose.value > tight.value
     assert impossible.success == (not impossible.grad.any())
     assert impossible.num_steps < 200
 

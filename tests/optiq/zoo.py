@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.numpy import cos, exp, log, sqrt
+from scipy.stats import weibull_min
 
 import optiq_optax as oq
 
@@ -37,8 +38,12 @@ def logistic_loss(points, labels):
     return lambda a, b: jnp.sum(softplus(-sign * (a * u + b * v)))
 
 
+_LIFETIMES = [310, 520, 640, 770, 905, 1180, 1460]
+_WEIBULL_LEAST = float(weibull_min.nnlf(weibull_min.fit(_LIFETIMES, floc=0), _LIFETIMES))
+
+
 def weibull(shape, scale):
-    z = log(np.array([310, 520, 640, 770, 905, 1180, 1460], np.float32) / scale)
+    z = log(np.array(_LIFETIMES, np.float32) / scale)
     return -jnp.sum(log(shape / scale) + (shape - 1) * z - exp(shape * z))
 
 
@@ -91,8 +96,8 @@ MINIMA = {
     "cubed hinge": Case(lambda a, b: hinge(a - 1) ** 3 + b**2, (4, 2), 0.0),
     "inside a hinge": Case(lambda a, b: hinge(a - 1) ** 2 + b**2, (0.5, 2), 0.0),
     "softmax": Case(lambda a, b: 4 * jnp.logaddexp(a, b) - a - 3 * b, (2, -1), np.log(256 / 27)),
-    "small ridge": Case(lambda a, b: exp(-a) + 1e-12 * a**2 + b**2, (0, 1), 6.2e-10),
-    "weibull": Case(weibull, (1, 100), 50.8),
+    "small ridge": Case(lambda a, b: exp(-a) + 1e-12 * a**2 + b**2, (0, 1), 6.125e-10),
+    "weibull": Case(weibull, (1, 100), _WEIBULL_LEAST),
     "infinite outside": Case(lambda a, b: jnp.where(a > 0, a + 1 / a, jnp.inf) + b**2, (9, 1), 2.0),
     "minus infinity outside": Case(
         lambda a, b: jnp.where(a > 0, a - log(a), -jnp.inf) + b**2, (9, 1), 1.0
@@ -138,23 +143,24 @@ KINKS = {
     ),
     "maximum": Case(lambda a, b: jnp.maximum(a**2 + b**2, (a - 2) ** 2 + b**2), (3, 4), 1.0),
 }
-_ALL = [*MINIMA.values(), *NO_MINIMUM.values(), *KINKS.values()]
-_BRANCHES = [lambda x, case=case: case.f(*x).astype(x.dtype) for case in _ALL]
+_ALL = (*MINIMA.values(), *NO_MINIMUM.values(), *KINKS.values())
 
 
-@functools.partial(jax.jit, static_argnames="method")
-def _solve(index, start, scale, shift, units, gtol, method):
+@functools.partial(jax.jit, static_argnames=("method", "among"))
+def _solve(index, start, scale, shift, units, gtol, method, among):
+    branches = [lambda x, case=case: case.f(*x).astype(x.dtype) for case in among]
+
     def f(x):
-        return scale * jax.lax.switch(index, _BRANCHES, x / units) + shift
+        return scale * jax.lax.switch(index, branches, x / units) + shift
 
     return oq.minimize(f, start * units, method=method, gtol=gtol)
 
 
-def solve(case, method, dtype, scale=1.0, shift=0.0, units=(1, 1), gtol=None):
-    """The result, and the plain function's value there. All cases share one compiled solver."""
+def solve(case, method, dtype, scale=1.0, shift=0.0, units=(1, 1), gtol=None, among=_ALL):
+    """The result, and the plain function's value there. The cases `among` share one compilation."""
     with jax.enable_x64(dtype == "float64"):
         numbers = [np.asarray(part, dtype) for part in (case.start, scale, shift, units)]
-        index = next(i for i, other in enumerate(_ALL) if other.f is case.f)
-        result = jax.device_get(_solve(index, *numbers, gtol, method))
+        index = [other.f for other in among].index(case.f)
+        result = jax.device_get(_solve(index, *numbers, gtol, method, among))
     with jax.enable_x64():
         return result, float(case.f(*jnp.asarray(result.x / np.asarray(units, float))))
