@@ -27,6 +27,8 @@ _FLAT_COST = 1e6
 _DETOUR = 1 / 32
 # A flat point after this many reviews of outward creep lies in a valley that has no bottom.
 _CREEP = 3
+# How many points within a few units in the last place show the rounding of f.
+_JITTERS = 8
 
 
 class Survey(NamedTuple):
@@ -46,6 +48,12 @@ def judge(
     point, meets_gtol = state.point, problem.meets_gtol(state.point)
     indefinite = newton.shift > problem.eps**0.5
     lines = _lines(state, model, newton, in_full)
+    # f can rise along every ray from a point that is no minimum, as at the origin of
+    # (y - x²)(y - 2x²). Starting again nearby finds out.
+    aside = _DETOUR * (lines[_DRIFT] + lines[_GENERIC])
+    noise, nearby, glances = _look_around(problem, state, model, aside, in_full)
+    model = model._replace(value_noise=noise)
+
     # On a ridge, symmetry can keep every step from leaving along the negative curvature.
     sideways = lines[_SUSPECT] * model.scale
     on_ridge = indefinite & (
@@ -61,8 +69,12 @@ def judge(
     survey = _survey(problem, state, model, lines, count, in_full, indefinite)
     falls = _found_fall(survey, in_full)
 
-    level = in_full & ~falls & (models.at_floor(model) if problem.gtol is None else meets_gtol)
-    stationary, stuck = level & ~state.still_falling(model), state.review == Review.STUCK
+    at_floor = models.at_floor(model)
+    level = in_full & ~falls & (at_floor if problem.gtol is None else meets_gtol)
+    # Towards a minimum of zero at zero, rounding alone would never end the solve.
+    spanned = dot(jnp.abs(model.hessian.diagonal()), (state.span * model.scale) ** 2)
+    noise += problem.eps**2 * jnp.fmin(jnp.abs(state.gain), spanned)
+    stationary, stuck = level & ~state.still_falling(noise), state.review == Review.STUCK
     # A gradient that meets gtol is what the user asked for, however it came to be small.
     suspicious = in_full & ~falls & ~meets_gtol
     levels_off, bisections = _levels_off(problem, state, model, lines, survey, suspicious)
@@ -74,11 +86,9 @@ def judge(
     at_pole = indefinite & (trapped | (level & suspicious))
     overflowed = trapped & jnp.any(_gone_further_than(problem.eps**-0.5, state, point.x))
 
-    # f can rise along every ray from a point that is no minimum, as at the origin of
-    # (y - x²)(y - 2x²). Starting again nearby finds out.
-    nearby = problem.evaluate(point.x + _DETOUR * (lines[_DRIFT] + lines[_GENERIC]))
     wander = indefinite | jnp.any(survey.shapes[2 * _DRIFT :] == Shape.RISES)
-    wander &= stationary & models.at_floor(model)
+    wander |= jnp.abs(nearby.value - point.value) > noise
+    wander &= stationary & at_floor
     wander &= jnp.isfinite(nearby.value) & jnp.any(nearby.x != point.x)
 
     status = first_case(
@@ -87,6 +97,8 @@ def judge(
         ((at_pole | overflowed) & _still_steep(problem, state, model), Status.UNBOUNDED),
         (trapped, Status.NONFINITE),
         (no_bottom & suspicious, Status.ASYMPTOTE),
+        # A detour vouches for the best point, which `published` may have left far behind.
+        (wander & ~state.detour & (point.value > state.best.value + noise), Status.STALLED),
         (wander, Status.RUNNING),
         (stationary, Status.CONVERGED),
         (stuck, Status.STALLED),
@@ -94,15 +106,50 @@ def judge(
     )
     detour = wander & (status == Status.RUNNING)
     onward = select(falls, survey.lowest, select(detour, nearby, point))
-    return Verdict(status, onward, detour, survey.num_grads + bisections + 1)
+    return Verdict(status, onward, detour, noise, survey.num_grads + bisections + glances)
 
 
-def detour_found_a_slope(state: State, model: Model) -> Array:
-    """Whether a detour from far out ended higher up the valley, which is then not level."""
+def after_detour(state: State, verdict: Verdict, at_minimum: Array) -> Array:
+    """The status of the point that a detour left, when it has found no lower ground.
+
+    A detour that came back, ended level or found another minimum confirms it. One that stuck
+    higher up shows a valley with a slope that the steps cannot follow.
+    """
     best, point = state.best, state.point
-    higher = point.value - best.value > 16 * model.value_noise
-    elsewhere = _reach(point.x - best.x, state) > _DETOUR / 2
-    return higher & elsewhere & jnp.any(_gone_further_than(100, state, best.x))
+    higher = point.value - best.value > state.memory.detour_noise + verdict.value_noise
+    distance = _reach(point.x - best.x, state)
+    sloping = higher & (distance > _DETOUR / 32) & ~at_minimum
+    far_out = (distance > _DETOUR / 2) & jnp.any(_gone_further_than(100, state, best.x))
+    return first_case(
+        (sloping & far_out, Status.ASYMPTOTE), (sloping, Status.STALLED), otherwise=Status.CONVERGED
+    )
+
+
+def _look_around(
+    problem: Problem, state: State, model: Model, aside: Array, wanted: Array
+) -> tuple[Array, Point, Array]:
+    """The rounding of f, the point `aside` from here, and the gradients used.
+
+    Over a few units in the last place the gradients give the true change in f, and the rest is
+    rounding. The model's estimate can be thousands of times as much, and hide a valley's slope.
+    One loop serves both ends, so that f is compiled once.
+    """
+    point, eps = state.point, problem.eps
+
+    def visit(carry: tuple[Array, Array, Point]) -> tuple[Array, Array, Point]:
+        count, worst, last = carry
+        by_slope = models.along(point.grad + last.grad, last.x - point.x) / 2
+        worst = jnp.fmax(worst, jnp.abs(last.value - point.value - by_slope))
+        move = eps * (2 + count).astype(aside.dtype) * models.jitter(point.x, count + 1)
+        move = jnp.where(count < _JITTERS, jnp.where(model.free, move, 0), aside)
+        return count + 1, worst, problem.evaluate(point.x + move)
+
+    first = jnp.int32(0), jnp.zeros_like(point.value), point
+    count, worst, nearby = lax.while_loop(lambda c: wanted & (c[0] <= _JITTERS), visit, first)
+    # The nearest floats to a minimiser are this much higher.
+    unresolved = dot(jnp.abs(model.hessian.diagonal()), (2 * eps * model.size) ** 2)
+    noise = 2 * worst + models.ROUNDING * eps * jnp.abs(point.value) + unresolved
+    return jnp.minimum(noise, model.value_noise), nearby, count
 
 
 def _reach(direction: Array, state: State) -> Array:
@@ -189,7 +236,9 @@ def _levels_off(
 ) -> tuple[Array, Array]:
     """Whether f is flat one way and fades into that from the other, and the gradients used."""
     shapes = survey.shapes.reshape(-1, 2)[_DRIFT:]
-    one_sided = ((shapes == Shape.RISES) & (shapes[:, ::-1] == Shape.FLAT)).ravel()
+    # A rise at the very end of a ray may only just have shown, and only just not on the other.
+    rises = (shapes == Shape.RISES) & (survey.ends.reshape(-1, 2)[_DRIFT:] < _FAR)
+    one_sided = (rises & (shapes[:, ::-1] == Shape.FLAT)).ravel()
     ray = 2 * _DRIFT + jnp.argmax(one_sided)
     gradual, num_grads = fades_gradually(
         problem,

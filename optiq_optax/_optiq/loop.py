@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from optiq_optax._optiq import model as models
 from optiq_optax._optiq import progress, stopping, trial
-from optiq_optax._optiq.dense import dot
+from optiq_optax._optiq.dense import dot, norm
 from optiq_optax._optiq.model import Model, Point
 from optiq_optax._optiq.problem import Problem
 from optiq_optax._optiq.rays import out_of_range
@@ -18,6 +18,8 @@ from optiq_optax._optiq.state import Memory, Review, State, first_case, select
 _REVIEW_PERIOD = 25
 # Steps lost in rounding before a gtol that is not yet met is given up as too fine for them.
 _GTOL_STRIKES = 3
+# A variable that starts at zero, and may end there, takes its unit from a share of its first move.
+_REMEMBERED_SIZE = 1e-2
 
 
 def fresh_memory(x: Array, value: Array) -> Memory:
@@ -28,11 +30,13 @@ def fresh_memory(x: Array, value: Array) -> Memory:
         heading=jnp.zeros_like(x),
         origin=x,
         origin_value=value,
+        span=jnp.abs(x),
         reviewed_step=zero,
         reviewed_value=value,
         reviewed_size=jnp.ones_like(value),
         strikes=zero,
         detour_step=zero,
+        detour_noise=jnp.zeros_like(value),
         creep=zero,
     )
 
@@ -126,16 +130,22 @@ def _try_step(problem: Problem, state: State) -> State:
     predicted = model.decrease(proposal.step)
 
     strikes_allowed = 1 if problem.gtol is None else _GTOL_STRIKES
-    stuck = ~jnp.any(jnp.abs(proposal.step) > model.resolution)
+    stuck = model.hides(proposal.step)
     if not rule.controlled:  # A short time step is no sign of the end if it admits a variable.
         stuck &= jnp.all(proposal.quiescent <= memory.quiescent)
     struck_out = memory.strikes >= strikes_allowed
     short = problem.meets_step_tolerance(point.x, proposal.step / model.scale)
+    # Noise in the gradient would drive x ever further along a line of minima.
+    at_floor = models.at_floor(model)
+    adrift = at_floor & (norm(proposal.step) > norm(model.size) / 10)
     review = first_case(
         (~running, state.review),
         (problem.meets_gtol(point) & ~state.detour, Review.CANDIDATE),
         (stuck | (struck_out & (problem.gtol is not None)), Review.STUCK),
-        (struck_out | (short & (state.num_steps > memory.reviewed_step)), Review.CANDIDATE),
+        (
+            struck_out | ((short | adrift) & (state.num_steps > memory.reviewed_step)),
+            Review.CANDIDATE,
+        ),
         (state.num_steps >= memory.reviewed_step + _REVIEW_PERIOD, Review.ROUTINE),
         otherwise=Review.NOT_DUE,
     )
@@ -153,7 +163,7 @@ def _try_step(problem: Problem, state: State) -> State:
         error = jnp.where(model.free, settled.first_grad / model.scale - expected, 0)
         return ~accepted | (dot(error, proposal.factor.solve(error)) > predicted)
 
-    near_floor = stepping & (predicted <= model.value_noise) & models.at_floor(model)
+    near_floor = stepping & (predicted <= model.value_noise) & at_floor
     strike = near_floor & lax.cond(near_floor, lost_in_rounding, lambda: jnp.array(False))
 
     memory = memory._replace(
@@ -169,7 +179,7 @@ def _try_step(problem: Problem, state: State) -> State:
         num_steps=state.num_steps + stepping,
         num_grads=state.num_grads + settled.num_grads,
     )
-    state = _move(problem, state, model, settled.point, accepted)
+    state = _move(problem, state, settled.point, accepted)
     return _record(problem, state, jnp.where(accepted, proposal.time_step, 0), stepping)
 
 
@@ -192,14 +202,16 @@ def _review(problem: Problem, state: State) -> State:
     size = jnp.max(jnp.abs(best.x) / models.lengths(jnp.abs(memory.origin)))
     gained = memory.reviewed_value - best.value > 1e-2 * (memory.origin_value - best.value)
     creep = memory.creep + (size > 1.01 * memory.reviewed_size)
+    turned_back = size < memory.reviewed_size / 1.1
     memory = memory._replace(
         control=jnp.where(jumps, FRESH, state.memory.control),
         reviewed_step=state.num_steps,
         reviewed_value=state.point.value,
         reviewed_size=size,
-        creep=jnp.where(gained & ~state.detour, 0, creep),
+        creep=jnp.where((gained & ~state.detour) | turned_back, 0, creep),
         strikes=jnp.int32(0),
         detour_step=jnp.where(state.detour, state.memory.detour_step, state.num_steps),
+        detour_noise=jnp.where(state.detour, state.memory.detour_noise, verdict.value_noise),
     )
     state = state._replace(
         # Only the point that was reviewed can be a success.
@@ -211,14 +223,14 @@ def _review(problem: Problem, state: State) -> State:
         num_steps=state.num_steps + jumps,
         num_grads=state.num_grads + verdict.num_grads,
     )
-    state = _move(problem, state, model, verdict.point, jumps)
+    state = _move(problem, state, verdict.point, jumps)
     return _record(problem, state, jnp.zeros_like(state.point.value), jumps)
 
 
-def _move(problem: Problem, state: State, model: Model, point: Point, moves: Array) -> State:
+def _move(problem: Problem, state: State, point: Point, moves: Array) -> State:
     """Go to `point` if `moves`. A solve that has ended goes back to its best point."""
     memory = state.memory
-    lower = point.value < state.best.value - jnp.where(state.detour, model.value_noise, 0)
+    lower = point.value < state.best.value - jnp.where(state.detour, memory.detour_noise, 0)
     # An accepted step is an improvement even if rounding says otherwise.
     improves = moves & (lower | (~state.detour & problem.rule.controlled))
     best = select(improves, point, state.best)
@@ -232,12 +244,14 @@ def _move(problem: Problem, state: State, model: Model, point: Point, moves: Arr
         otherwise=state.status,
     )
     point = select(status == Status.RUNNING, select(moves, point, state.point), best)
+    span = jnp.where(memory.span > 0, memory.span, _REMEMBERED_SIZE * jnp.abs(point.x))
     return state._replace(
         point=point,
         best=best,
         stale=state.stale | jnp.any((point.x != state.point.x) & ~jnp.isnan(point.x)),
         detour=state.detour & ~improves & (status == Status.RUNNING),
         status=status,
+        memory=memory._replace(span=span),
     )
 
 

@@ -54,6 +54,10 @@ class Model(NamedTuple):
         """-m(step)."""
         return -dot(step, self.grad + 0.5 * self.hessian.multiply(step))
 
+    def hides(self, step: Array) -> Array:
+        """Whether all of `step` is lost in the rounding of x."""
+        return ~jnp.any(jnp.abs(step) > self.resolution)
+
 
 def lengths(span: Array) -> Array:
     """A length for each variable. One that has only ever been 0 shows no unit, and gets 1."""
@@ -70,7 +74,7 @@ def _scale(point: Point, hessian: Hessian, span: Array) -> Array:
 
 
 def build(point: Point, hessian: Hessian, free: Array, span: Array, eps: float) -> Model:
-    """`span` is the larger of |x| and its size at the start."""
+    """`span` is the size of each variable, now or in the past."""
     scale = _scale(point, hessian, span)
     scaled = hessian.scaled(jnp.where(free, 1 / scale, 0))
     curvature = jnp.abs(scaled.diagonal())
@@ -125,6 +129,11 @@ def generic_vector(like: Array) -> Array:
     """Fixed signs and sizes with no pattern, so that no symmetry of f hides a direction."""
     uniform = np.random.default_rng(0).uniform(-0.5, 0.5, like.size)
     return jnp.asarray(uniform + 0.5 * np.sign(uniform), like.dtype)
+
+
+def jitter(size: Array, seed: Array) -> Array:
+    """A different move of up to `size` for each seed."""
+    return size * jnp.sin(1e3 * seed.astype(size.dtype) * generic_vector(size))
 
 
 def softest_direction(factor: Factor, iterations: Array | int, start: Array) -> Array:

@@ -16,6 +16,8 @@ _SPACING = 4.0
 # A slope that at least doubles this many times running is no accident of rounding.
 _STREAK = 3
 _BISECTIONS = 26
+# A power of 2, so that shrinking rounds nothing.
+_SHRINK = 2.0**-16
 
 
 class Shape(enum.IntEnum):
@@ -142,6 +144,9 @@ def fades_gradually(
     Behind the edge of the flat region a hinge's slope grows from zero. An asymptote's slope has
     only sunk under rounding or underflow there, so it is much the same a little further on.
 
+    Where only the ratios of some variables matter, as in x / |x|, f seems to rise gradually as
+    they near zero. Shrinking them in exact proportion shows that it does not.
+
     Returns:
         Whether it is an asymptote, and the number of gradients used.
     """
@@ -166,4 +171,10 @@ def fades_gradually(
     first = Edge(jnp.int32(0), 0 * rise, rise, 0 * rise, jnp.array(False))
     edge = lax.while_loop(lambda edge: wanted & (edge.tried <= _BISECTIONS), bisect, first)
     underflow = float(jnp.finfo(rise.dtype).tiny) / problem.eps**1.5 * jnp.max(jnp.abs(direction))
-    return edge.gradual | (wanted & (edge.slope > 0) & (edge.slope < underflow)), edge.tried
+    gradual = edge.gradual | (wanted & (edge.slope > 0) & (edge.slope < underflow))
+
+    collapsing = start.x * (start.x + 2 * rise * direction) < 0
+    shrunk = problem.evaluate(jnp.where(collapsing, _SHRINK * start.x, start.x))
+    level = jnp.abs(shrunk.value - start.value) <= model.value_noise
+    only_ratios = level & (jnp.sum(collapsing & (shrunk.x == _SHRINK * start.x)) > 1)
+    return gradual & ~only_ratios, edge.tried

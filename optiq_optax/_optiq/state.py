@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optiq_optax._optiq.model import Model, Point
+from optiq_optax._optiq.model import Point
 from optiq_optax._optiq.result import History
 
 
@@ -28,10 +28,11 @@ class Memory(NamedTuple):
         control: The rule's trust radius or damping.
         heading: The last accepted move.
         origin, origin_value: Where the solve started.
+        span: The size of each variable at the start, or a share of its first move from zero.
         reviewed_step, reviewed_value, reviewed_size: When the stopping test last ran, f then, and
             how far out x was.
         strikes: Steps since then that were lost in rounding.
-        detour_step: When the current detour began.
+        detour_step, detour_noise: When the current detour began, and the rounding of f there.
         creep: Reviews that found x further out for next to no gain, since the last real gain.
     """
 
@@ -40,11 +41,13 @@ class Memory(NamedTuple):
     heading: Array
     origin: Array
     origin_value: Array
+    span: Array
     reviewed_step: Array
     reviewed_value: Array
     reviewed_size: Array
     strikes: Array
     detour_step: Array
+    detour_noise: Array
     creep: Array
 
 
@@ -76,18 +79,18 @@ class State(NamedTuple):
 
     @property
     def span(self) -> Array:
-        """The size of each variable, now or at the start."""
-        return jnp.maximum(jnp.abs(self.point.x), jnp.abs(self.memory.origin))
+        """The size of each variable, now or in the past."""
+        return jnp.maximum(jnp.abs(self.point.x), self.memory.span)
 
     @property
     def gain(self) -> Array:
         """How far f has fallen since the start."""
         return self.memory.origin_value - self.point.value
 
-    def still_falling(self, model: Model) -> Array:
+    def still_falling(self, noise: Array) -> Array:
         """Whether this is a routine review, and f has visibly fallen since the last one."""
         fallen = self.memory.reviewed_value - self.point.value
-        return (self.review == Review.ROUTINE) & (fallen > model.value_noise)
+        return (self.review == Review.ROUTINE) & (fallen > noise)
 
 
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:

@@ -32,7 +32,7 @@ def review(problem: Problem, state: State, model: Model) -> Verdict:
     """Judge `state.point`."""
     due = state.review != Review.NOT_DUE
     # A routine review only looks for a short cut, unless f or its gradient has run out.
-    in_full = due & (~state.still_falling(model) | models.at_floor(model))
+    in_full = due & (~state.still_falling(model.value_noise) | models.at_floor(model))
     newton = _newton(model, due)
 
     strict, suspect = _strict_minimum(problem, state, model, newton, in_full & newton.regular)
@@ -45,13 +45,12 @@ def review(problem: Problem, state: State, model: Model) -> Verdict:
     if problem.gtol is not None:
         verdict = _search_neighbours(problem, state.point, verdict, due & models.at_floor(model))
 
-    # A detour that ends without having found lower ground confirms the point it left.
     too_long = state.num_steps >= state.memory.detour_step + _DETOUR_STEPS
     over = state.detour & ((verdict.status != Status.RUNNING) | verdict.detour | too_long)
-    sloping = degenerate.detour_found_a_slope(state, model) & (problem.gtol is None)
-    status = first_case(
-        (over & sloping, Status.ASYMPTOTE), (over, Status.CONVERGED), otherwise=verdict.status
-    )
+    outcome = Status.CONVERGED
+    if problem.gtol is None:
+        outcome = degenerate.after_detour(state, verdict, strict.status == Status.CONVERGED)
+    status = first_case((over, outcome), otherwise=verdict.status)
     return verdict._replace(status=status, num_grads=strict.num_grads + verdict.num_grads)
 
 
@@ -116,7 +115,7 @@ def _strict_minimum(
         suspect = jnp.where(fails & jnp.isfinite(error), solved, last.suspect)
         return _Check(last.tried + 1, last.holds & ~fails, there, error, suspect)
 
-    near_enough = problem.meets_gtol(point) | jnp.all(jnp.abs(newton.step) <= model.resolution)
+    near_enough = problem.meets_gtol(point) | model.hides(newton.step)
     near_enough |= problem.meets_step_tolerance(point.x, newton.step / model.scale)
     visits = jnp.where(wanted, jnp.where(near_enough, 2, 3), 0)
     first = _Check(jnp.int32(0), wanted, point, point.value, newton.suspect)
@@ -128,12 +127,13 @@ def _strict_minimum(
     # If the model holds at a distance but not for the Newton step, that step is rounding noise.
     # A kink looks the same, but leaves a decrease that f could show.
     is_noise = (newton.decrement <= model.worst_value_noise) | (there.value == point.value)
-    done = near_enough | (is_noise & ~state.still_falling(model))
+    done = near_enough | (is_noise & ~state.still_falling(model.value_noise))
     done = done if problem.gtol is None else problem.meets_gtol(point)
     status = first_case(
         (improves, Status.RUNNING), (holds & done, Status.CONVERGED), otherwise=Status.STALLED
     )
-    return Verdict(status, select(improves, there, point), jnp.array(False), count), suspect
+    onward = select(improves, there, point)
+    return Verdict(status, onward, jnp.array(False), model.value_noise, count), suspect
 
 
 def _search_neighbours(problem: Problem, point: Point, verdict: Verdict, wanted: Array) -> Verdict:
@@ -142,13 +142,12 @@ def _search_neighbours(problem: Problem, point: Point, verdict: Verdict, wanted:
     The points within a few units in the last place are all equally good minimisers.
     """
     wanted &= (verdict.status == Status.STALLED) & (problem.grad_norm(point) < 1e4 * problem.gtol)
-    phases = 1e3 * models.generic_vector(point.x)
     ulp = jnp.where(bounds.on_boundary(problem.box, point.x), 0, problem.eps / 2 * point.x)
 
     def visit(carry: tuple[Array, Point]) -> tuple[Array, Point]:
         count, best = carry[0] + 1, carry[1]
-        jitter = (1 + count % 4).astype(ulp.dtype) * jnp.sin(count.astype(ulp.dtype) * phases)
-        there = problem.evaluate(best.x + ulp * jitter)
+        move = (1 + count % 4).astype(ulp.dtype) * models.jitter(ulp, count)
+        there = problem.evaluate(best.x + move)
         return count, select(problem.grad_norm(there) < problem.grad_norm(best), there, best)
 
     def searching(carry: tuple[Array, Point]) -> Array:
@@ -158,4 +157,4 @@ def _search_neighbours(problem: Problem, point: Point, verdict: Verdict, wanted:
     met = wanted & problem.meets_gtol(found) & jnp.isfinite(found.value)
     status = first_case((met, Status.RUNNING), otherwise=verdict.status)
     onward = select(met, found, verdict.point)
-    return Verdict(status, onward, verdict.detour, verdict.num_grads + count)
+    return verdict._replace(status=status, point=onward, num_grads=verdict.num_grads + count)

@@ -17,6 +17,8 @@ from optiq_optax._optiq.state import select
 _BOUND_ROUNDS = 6
 # A settling move is cut to the length of the step. One this many times too long is not tried.
 _WILD = 10.0
+# Every step may settle with this many moves.
+_FEW_MOVES = 5
 
 
 def propose(problem: Problem, x: Array, model: Model, control: Array, quiescent: Array) -> Proposal:
@@ -89,8 +91,8 @@ def _settling_limit(problem: Problem) -> int:
     if not problem.rule.controlled:
         return 0
     if problem.sparsity is not None:  # Each move also takes a solve on the host.
-        return min(5 + problem.sparsity.num_colours // 50, 10)
-    return min(5 + problem.objective.program.layout.size // 15, 40)
+        return min(_FEW_MOVES + problem.sparsity.num_colours // 50, 10)
+    return min(_FEW_MOVES + problem.objective.program.layout.size // 15, 40)
 
 
 def settle(
@@ -138,12 +140,15 @@ def settle(
         expected = shrink * (1 - 0.5 * shrink) * dot(grad, correction)
         total = last.decrease + decrease
         go_on = keep & (last.num_grads < limit) & jnp.isfinite(point.value) & (expected > 0)
-        go_on &= jnp.any(jnp.abs(correction) > model.resolution) & ~problem.meets_gtol(point)
+        go_on &= ~model.hides(correction) & ~problem.meets_gtol(point)
         go_on &= length < _WILD * reach
         if start.x.size > MANY:
             # Settling can rescue a step that went far uphill, but among many variables the net
             # fall may hide a few that it threw into another basin.
             go_on &= total > -3 * predicted
+            # So may a long drift that is slow to converge.
+            shrunk = expected < predicted * 0.5 ** last.num_grads.astype(expected.dtype)
+            go_on &= (last.num_grads < _FEW_MOVES) | shrunk
         row = (jnp.arange(len(last.moves)) == last.num_grads)[:, None]
         return Settling(
             point=select(keep, point, last.point),

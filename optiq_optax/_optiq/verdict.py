@@ -9,11 +9,15 @@ from optiq_optax._optiq.model import Point
 
 
 class Verdict(NamedTuple):
-    """A status. If it is `RUNNING`, go on from `point`, which may be the start of a detour."""
+    """A status. If it is `RUNNING`, go on from `point`, which may be the start of a detour.
+
+    `value_noise` is the rounding of f at the point that was judged.
+    """
 
     status: Array
     point: Point
     detour: Array
+    value_noise: Array
     num_grads: Array
 
 

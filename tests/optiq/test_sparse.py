@@ -12,7 +12,7 @@ import optiq_optax as oq
 from optiq_optax._optiq.sparsity import analyse
 
 pytestmark = pytest.mark.usefixtures("x64")
-N = 40
+N = 14  # So few that a dense step settles with as many gradients as a sparse one.
 BAND = scipy.sparse.diags_array([1.0, 1, 1], offsets=[-1, 0, 1], shape=(N, N))
 
 
@@ -27,10 +27,10 @@ def solve(tilt, sparsity=BAND, x0=np.zeros(N), **options):  # noqa: B008
 
 @pytest.mark.parametrize("seed", range(20))
 def test_colouring_recovers_any_symmetric_matrix(seed):
-    rng = np.random.default_rng(seed)
-    matrix = rng.normal(size=(N, N)) * (rng.random((N, N)) < rng.uniform(0, 0.15))
-    matrix += matrix.T + np.diag(rng.normal(size=N))
-    pattern = analyse(*np.nonzero(matrix), N)
+    rng, n = np.random.default_rng(seed), 40
+    matrix = rng.normal(size=(n, n)) * (rng.random((n, n)) < rng.uniform(0, 0.15))
+    matrix += matrix.T + np.diag(rng.normal(size=n))
+    pattern = analyse(*np.nonzero(matrix), n)
     products = np.eye(pattern.num_colours)[pattern.colours].T @ matrix
     assert_array_equal(products.ravel()[pattern.sources], matrix[pattern.rows, pattern.columns])
     assert pattern.nnz == np.count_nonzero(matrix)
@@ -52,7 +52,7 @@ def test_every_form_of_a_pattern_gives_the_dense_answer():
     below = np.tile(np.arange(N - 1), 2)
     lower = scipy.sparse.coo_array((np.ones(below.size), (below + 1, below)), (N, N))
     dense = solve(0.3, None, method="block")
-    for pattern in (BAND, lower, lower.T.tocsr(), BCOO.fromdense(BAND.toarray(), nse=200), "auto"):
+    for pattern in (BAND, lower, lower.T.tocsr(), BCOO.fromdense(BAND.toarray(), nse=100), "auto"):
         result = solve(0.3, pattern)
         assert result.success and result.num_steps == dense.num_steps
         assert_allclose(result.x, dense.x, rtol=1e-12)

@@ -1,5 +1,6 @@
 """The status tells the truth, with default settings."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -45,10 +46,10 @@ def test_says_why_there_is_no_minimum(name, method, dtype):
 
 
 @solvers
-@pytest.mark.parametrize("name", zoo.KINKS)
-def test_a_kink_is_no_excuse_for_a_false_success(name, method, dtype):
-    result, value = zoo.solve(zoo.KINKS[name], method, dtype)
-    assert not result.success or is_least(zoo.KINKS[name], value, dtype)
+@pytest.mark.parametrize("name", zoo.TRAPS)
+def test_a_kink_or_a_narrow_valley_is_no_excuse_for_a_false_success(name, method, dtype):
+    result, value = zoo.solve(zoo.TRAPS[name], method, dtype)
+    assert not result.success or is_least(zoo.TRAPS[name], value, dtype)
 
 
 @solvers
@@ -115,6 +116,28 @@ def test_separable_data_has_no_maximum_likelihood_fit_but_overlapping_data_has()
         # One rare category in which every label is the same.
         features[:, 0] = (np.arange(120) < 12) & (noisy > 0)
         assert oq.minimize(loss, jnp.zeros(5), (features, noisy)).status == oq.Status.ASYMPTOTE
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_a_redundant_parameterisation_is_a_success(dtype):
+    def normalised(p, features, target):
+        return jnp.sum((features @ p[:3] / jnp.linalg.norm(p[:3]) * p[3] - target) ** 2)
+
+    def normal_equations(x, gram, moment):
+        return x @ gram @ x / 2 - moment @ x
+
+    with jax.enable_x64(dtype == "float64"):
+        for seed in range(12):
+            rng = np.random.default_rng(seed)
+            features, target = rng.normal(size=(30, 3)), rng.normal(size=30)
+            least = np.linalg.lstsq(features, target)[1][0]
+            result = oq.minimize(normalised, rng.normal(size=4), (features, target))
+            assert result.success and result.value == pytest.approx(least, rel=1e-5), seed
+            wide = features @ rng.normal(size=(3, 5))
+            data = wide.T @ wide, wide.T @ target
+            result = oq.minimize(normal_equations, rng.normal(size=5), data)
+            misfit = np.sum((wide @ result.x - target) ** 2)
+            assert result.success and misfit == pytest.approx(least, rel=1e-5), seed
 
 
 def test_max_steps_returns_the_best_point_so_far():

@@ -102,6 +102,13 @@ MINIMA = {
     "minus infinity outside": Case(
         lambda a, b: jnp.where(a > 0, a - log(a), -jnp.inf) + b**2, (9, 1), 1.0
     ),
+    "only a ratio matters": Case(lambda a, b: (3 * a + 4 * b) / jnp.hypot(a, b), (0.3, -1), -5.0),
+    "rounded line of minima": Case(
+        lambda a, b: 0.09 * a**2 + 0.42 * a * b + 0.49 * b**2 - 0.6 * a - 1.4 * b, (4, 1), -1.0
+    ),
+    "rotated quartic at zero": Case(
+        lambda a, b: (a + 10 * b) ** 2 + (a - 2 * b) ** 4, (3, -1), 0.0
+    ),
     "hessian not finite": Case(lambda a, b: jnp.abs(a) ** 1.5 + (a + b - 1) ** 2, (0, 3), 0.0),
 }
 NO_MINIMUM = {
@@ -136,14 +143,19 @@ NO_MINIMUM = {
     "NaN at the start": Case(lambda a, b: a - log(a) + b**2, (-2, 0), NONFINITE),
     "NaN with no gradient": Case(lambda a, b: log(a) - a**2 / 2 + b**2, (-1, 0), NONFINITE),
 }
-KINKS = {
+# A solve may fail on these, but a success must be at the least value.
+TRAPS = {
+    "narrow ring": Case(lambda a, b: a + 1e6 * (a**2 + b**2 - 1) ** 2, (1.1, 0.1), -1 - 1 / 16e6),
+    "narrow trough": Case(
+        lambda a, b: 1e7 * (a + 0.7 * b - 3) ** 2 + (a - b - 9) ** 2 / 10, (1, 2), 0.0
+    ),
     "valley": Case(lambda a, b: 10 * jnp.abs(a - b) + (a + b - 2) ** 2, (5, 3.3), 0.0),
     "lasso": Case(
         lambda a, b: 3 * jnp.abs(a) + (a - 1) ** 2 + (a + b - 4) ** 2 / 9, (1.3, -9), 1.0
     ),
     "maximum": Case(lambda a, b: jnp.maximum(a**2 + b**2, (a - 2) ** 2 + b**2), (3, 4), 1.0),
 }
-_ALL = (*MINIMA.values(), *NO_MINIMUM.values(), *KINKS.values())
+_ALL = (*MINIMA.values(), *NO_MINIMUM.values(), *TRAPS.values())
 
 
 @functools.partial(jax.jit, static_argnames=("method", "among"))
