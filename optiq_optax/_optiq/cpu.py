@@ -10,7 +10,7 @@ from jax.extend import core
 
 # XLA hands larger reductions, and all matrix products, to a library that a kernel cannot call.
 # Before jax 0.12.2 it takes the hint on trust, and fails to compile a kernel that holds one.
-_MAX_ELEMENTS = 4095
+MAX_ELEMENTS = 4095
 _KERNEL_DTYPES = frozenset(["bool", "int32", "int64", "float32", "float64"])
 _KERNEL_PRIMITIVES = """
     abs add add_any and argmax argmin atan atan2 broadcast_in_dim clamp closed_call concatenate
@@ -39,7 +39,7 @@ def _equation_fits(equation: Any) -> bool:
     arrays = operands + [var.aval for var in equation.outvars]
     return (
         name in _KERNEL_PRIMITIVES
-        and all(x.size <= _MAX_ELEMENTS and x.dtype.name in _KERNEL_DTYPES for x in arrays)
+        and all(x.size <= MAX_ELEMENTS and x.dtype.name in _KERNEL_DTYPES for x in arrays)
         and (name != "dot_general" or min(x.ndim for x in operands) <= 1)
         and all(map(_fits, core.jaxprs_in_params(equation.params)))
     )

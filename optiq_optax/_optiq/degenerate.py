@@ -52,7 +52,11 @@ def judge(
     # (y - x²)(y - 2x²). Starting again nearby finds out.
     aside = _DETOUR * (lines[_DRIFT] + lines[_GENERIC])
     noise, nearby, glances = _look_around(problem, state, model, aside, in_full)
-    model = model._replace(value_noise=noise)
+    # Towards a minimum of zero at zero, rounding alone would never end the solve.
+    spanned = dot(jnp.abs(model.hessian.diagonal()), (state.span * model.scale) ** 2)
+    negligible = jnp.where(in_full, problem.eps**2 * jnp.fmin(jnp.abs(state.gain), spanned), 0)
+    model = model._replace(value_noise=jnp.minimum(noise + negligible, model.value_noise))
+    noise = jnp.maximum(model.value_noise, negligible)
 
     # On a ridge, symmetry can keep every step from leaving along the negative curvature.
     sideways = lines[_SUSPECT] * model.scale
@@ -71,9 +75,6 @@ def judge(
 
     at_floor = models.at_floor(model)
     level = in_full & ~falls & (at_floor if problem.gtol is None else meets_gtol)
-    # Towards a minimum of zero at zero, rounding alone would never end the solve.
-    spanned = dot(jnp.abs(model.hessian.diagonal()), (state.span * model.scale) ** 2)
-    noise += problem.eps**2 * jnp.fmin(jnp.abs(state.gain), spanned)
     stationary, stuck = level & ~state.still_falling(noise), state.review == Review.STUCK
     # A gradient that meets gtol is what the user asked for, however it came to be small.
     suspicious = in_full & ~falls & ~meets_gtol
@@ -149,7 +150,7 @@ def _look_around(
     # The nearest floats to a minimiser are this much higher.
     unresolved = dot(jnp.abs(model.hessian.diagonal()), (2 * eps * model.size) ** 2)
     noise = 2 * worst + models.ROUNDING * eps * jnp.abs(point.value) + unresolved
-    return jnp.minimum(noise, model.value_noise), nearby, count
+    return noise, nearby, count
 
 
 def _reach(direction: Array, state: State) -> Array:

@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optiq_optax._optiq.cpu import MAX_ELEMENTS
+
 # Up to this size elimination in `jnp` beats LAPACK, above all under `vmap`.
 SMALL = 16
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
-    """`matrix @ vector`. As a reduction it fuses with its neighbours and never drops to TF32."""
+    """`matrix @ vector`, never in TF32. A small one is a reduction, to fuse with its neighbours."""
+    if matrix.size > MAX_ELEMENTS:
+        return jnp.dot(matrix, vector, precision="highest")
     return jnp.sum(matrix * vector[None, :], axis=1)
 
 
