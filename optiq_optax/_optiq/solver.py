@@ -25,7 +25,7 @@ Method = Literal["auto", "sequential", "block", "published"]
 
 _RULES = {"sequential": SEQUENTIAL, "block": BLOCK, "published": PUBLISHED}
 # `auto` uses `sequential` up to this many variables.
-CROSSOVER = 2
+CROSSOVER = 4
 MAX_HESSIAN_BYTES = 2**29
 
 
