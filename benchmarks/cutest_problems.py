@@ -41,6 +41,7 @@ def _sources(bounded: bool) -> dict[str, Any]:
     return {source.name: source for source in family}
 
 
+@jax.enable_x64()
 def names(bounded: bool = False, smallest: int = 1, largest: float = SMALL) -> list[str]:
     """The problems with that many variables, in alphabetical order."""
     return sorted(

@@ -11,7 +11,10 @@ SOLVERS = ["OptiQ", "optimistix.BFGS", "optax.lbfgs", "trust-exact", "L-BFGS-B"]
 def compare(
     name: str, overloaded: bool, solvers: dict | list[str], seconds: float = 2.0
 ) -> list[Row]:
-    """Only the reference counts as solved: its value, and the voltages of `runpf` at factor 1."""
+    """Only the reference counts as solved: its value, and the voltages of `runpf` at factor 1.
+
+    A grid with no reference overload is there for its size, and any root counts.
+    """
     case, overload = grid_problems.read_case(name), grid_problems.OVERLOADS.get(name)
     grid = grid_problems.build_grid(case)
     factor, reference = (overload.factor, overload.value) if overloaded else (1.0, 0.0)
@@ -25,7 +28,7 @@ def compare(
             found = {"worst bus": grid.numbers[grid_problems.shortfall(x, grid, factor).argmax()]}
         else:
             found = {"voltage error": grid_problems.voltage_error(x, case)}
-            wrong |= not found["voltage error"] < 1e-3
+            wrong |= overload is not None and not found["voltage error"] < 1e-3
         return found | ({"solved": False} if wrong else {})
 
     if isinstance(solvers, list):

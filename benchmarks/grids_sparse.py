@@ -108,11 +108,11 @@ def main() -> None:
     options = comparison.parser(__doc__).parse_args()
     # One process for each case, so that the peak memory is its own.
     rows = [row for name in options.only or CASES for row in comparison.each(run, [name], 1)]
-    large = [row for row in rows if row["n"] >= 2447]
+    large = [row for row in rows if "pegase" in row["problem"] and row["n"] <= 17036]
     tables = {
         "OptiQ": grids.answers(rows),
         "Milliseconds": comparison.milliseconds(rows),
-        "From 1,354 buses up": comparison.summary(large, "Ipopt"),
+        "From 1,354 to 9,241 buses": comparison.summary(large, "Ipopt"),
         "First solve": [row["cold"] for row in rows if "cold" in row],
         f"Sweep on {SWEEP_CASE}": [entry for row in rows for entry in row.get("sweep", [])],
     }

@@ -19,6 +19,13 @@ def matvec(matrix: Array, vector: Array) -> Array:
     return jnp.sum(matrix * vector[None, :], axis=1)
 
 
+def vecmat(vector: Array, matrix: Array) -> Array:
+    """`vector @ matrix`, likewise, with no transposed copy."""
+    if matrix.size > MAX_ELEMENTS:
+        return jnp.dot(vector, matrix, precision="highest")
+    return jnp.sum(matrix * vector[:, None], axis=0)
+
+
 def dot(a: Array, b: Array) -> Array:
     """`a @ b`, as a reduction for the same reasons."""
     return jnp.sum(a * b)
@@ -76,7 +83,7 @@ class InverseRoot(NamedTuple):
     ok: Array
 
     def solve(self, rhs: Array) -> Array:
-        return matvec(self.root, jnp.sum(self.root * rhs[:, None], axis=0))
+        return matvec(self.root, vecmat(rhs, self.root))
 
 
 class Cholesky(NamedTuple):

@@ -152,7 +152,7 @@ def _try_step(problem: Problem, state: State) -> State:
     running &= review == Review.NOT_DUE
     stepping = running & (state.num_steps < problem.max_steps)
 
-    settled = trial.settle(problem, point, model, proposal, predicted, stepping)
+    settled = trial.settle(problem, point, model, proposal, predicted, stepping, state.num_steps)
     ratio = settled.decrease / jnp.abs(predicted)
     accepted = (ratio > ACCEPTABLE) if rule.controlled else jnp.isfinite(settled.point.value)
     accepted &= stepping

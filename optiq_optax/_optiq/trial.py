@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq import bounds
-from optiq_optax._optiq.dense import dot, matvec, norm
+from optiq_optax._optiq.dense import dot, matvec, norm, vecmat
 from optiq_optax._optiq.model import Model, Point, decrease_between
 from optiq_optax._optiq.problem import Problem
 from optiq_optax._optiq.rule import MANY, Proposal
@@ -15,10 +15,13 @@ from optiq_optax._optiq.state import select
 
 # How often a step is solved again after it has run into bounds.
 _BOUND_ROUNDS = 6
-# A settling move is cut to the length of the step. One this many times too long is not tried.
+# A settling move is cut to the length of the step. Early on, one this many times too long is
+# not tried.
 _WILD = 10.0
 # Every step may settle with this many moves.
 _FEW_MOVES = 5
+# Most solves end within this many steps.
+_EARLY_STEPS = 8
 
 
 def propose(problem: Problem, x: Array, model: Model, control: Array, quiescent: Array) -> Proposal:
@@ -86,13 +89,18 @@ class Settling(NamedTuple):
     go_on: Array
 
 
-def _settling_limit(problem: Problem) -> int:
-    """The more products a Hessian takes, the more gradients are worth spending to save one."""
+def _settling_limits(problem: Problem) -> tuple[int, int]:
+    """The most moves after an early step, and after a later one.
+
+    The more products a Hessian takes, the more gradients are worth spending to save one.
+    """
     if not problem.rule.controlled:
-        return 0
+        return 0, 0
     if problem.sparsity is not None:  # Each move also takes a solve on the host.
-        return min(_FEW_MOVES + problem.sparsity.num_colours // 50, 10)
-    return min(_FEW_MOVES + problem.objective.program.layout.size // 15, 40)
+        limit = min(_FEW_MOVES + problem.sparsity.num_colours // 50, 10)
+        return limit, limit
+    n = problem.objective.program.layout.size
+    return min(_FEW_MOVES + n // 15, 40), min(_FEW_MOVES + n // 3, 150)
 
 
 def settle(
@@ -102,13 +110,16 @@ def settle(
     proposal: Proposal,
     predicted: Array,
     wanted: Array,
+    num_steps: Array,
 ) -> Settling:
     """Take the step, then return the quiescent variables to their quasi-steady state.
 
     Each move solves with the step's own factor, corrected by BFGS for the gradients seen since,
-    so a curved valley is followed for the price of gradients.
+    so a curved valley is followed for the price of gradients. The early steps choose the basin,
+    and settle with caution. A solve that outlasts them is in a long valley, and persists.
     """
-    limit = _settling_limit(problem)
+    early_limit, limit = _settling_limits(problem)
+    early = num_steps < _EARLY_STEPS
     scale, quiescent = model.scale, proposal.quiescent
     reach = norm(proposal.step)
     all_quiescent = jnp.all(quiescent == model.free)
@@ -117,53 +128,55 @@ def settle(
         return jnp.where(quiescent & jnp.isfinite(point.grad), point.grad / scale, 0)
 
     def move(last: Settling) -> Settling:
-        point = problem.evaluate(last.target)
-        decrease = decrease_between(last.point, point, last.expected, model, problem.eps)
+        tried = problem.evaluate(last.target)
+        decrease = decrease_between(last.point, tried, last.expected, model, problem.eps)
         is_step = last.num_grads == 0
         keep = is_step | (decrease > 0)
 
-        grad = residual(point)
+        grad = residual(tried)
         correction = proposal.factor.solve(grad)
-        correction += matvec(last.moves.T, matvec(last.updates, grad))
-        correction += matvec(last.updates.T, matvec(last.moves, grad))
-        moved = jnp.where(quiescent, (point.x - last.point.x) * scale, 0)
+        correction += vecmat(matvec(last.updates, grad), last.moves)
+        correction += vecmat(matvec(last.moves, grad), last.updates)
+        moved = jnp.where(quiescent, (tried.x - last.point.x) * scale, 0)
         change, solved_change = grad - residual(last.point), correction - last.correction
         curvature = dot(moved, change)
         # If the step moved other variables too, its change of gradient is not the block's.
         informative = (curvature > 0) & (~is_step | all_quiescent)
         update = (0.5 + 0.5 * dot(change, solved_change) / curvature) * moved - solved_change
         update = jnp.where(informative, update / curvature, 0)
-        correction += update * dot(moved, grad) + moved * dot(update, grad)
 
+        # A move that overshoots is taken back, but what it showed of the curvature is kept.
+        point, correction = select(keep, (tried, correction), (last.point, last.correction))
+        grad, total = residual(point), last.decrease + jnp.where(keep, decrease, 0)
+        correction += update * dot(moved, grad) + moved * dot(update, grad)
         length = norm(correction)
         shrink = jnp.minimum(1, reach / length)
         expected = shrink * (1 - 0.5 * shrink) * dot(grad, correction)
-        total = last.decrease + decrease
-        go_on = keep & (last.num_grads < limit) & jnp.isfinite(point.value) & (expected > 0)
-        go_on &= ~model.hides(correction) & ~problem.meets_gtol(point)
-        go_on &= length < _WILD * reach
+
+        cautious = keep & (last.num_grads < early_limit) & (length < _WILD * reach)
+        persistent = (keep | informative) & (last.num_grads < limit)
+        persistent &= ~early & (expected > model.value_noise)
         if start.x.size > MANY:
-            # Settling can rescue a step that went far uphill, but among many variables the net
-            # fall may hide a few that it threw into another basin.
-            go_on &= total > -3 * predicted
-            # So may a long drift that is slow to converge.
-            shrunk = expected < predicted * 0.5 ** last.num_grads.astype(expected.dtype)
-            go_on &= (last.num_grads < _FEW_MOVES) | shrunk
-        row = (jnp.arange(len(last.moves)) == last.num_grads)[:, None]
+            # Among many variables the net fall may hide a few that were thrown into another
+            # basin, by a step that went far uphill or by a drift that is slow to converge.
+            halving = expected < predicted * 0.5 ** last.num_grads.astype(expected.dtype)
+            cautious &= (total > -3 * predicted) & ((last.num_grads < _FEW_MOVES) | halving)
+        go_on = (cautious | persistent) & jnp.isfinite(tried.value) & (expected > 0)
+        go_on &= ~model.hides(correction) & ~problem.meets_gtol(point)
         return Settling(
-            point=select(keep, point, last.point),
-            decrease=jnp.where(keep, total, last.decrease),
+            point=point,
+            decrease=total,
             target=point.x - shrink * correction / scale,
             expected=expected,
             correction=correction,
-            moves=jnp.where(row, moved[None, :], last.moves),
-            updates=jnp.where(row, update[None, :], last.updates),
-            first_grad=jnp.where(is_step, point.grad, last.first_grad),
+            moves=lax.dynamic_update_index_in_dim(last.moves, moved, last.num_grads, 0),
+            updates=lax.dynamic_update_index_in_dim(last.updates, update, last.num_grads, 0),
+            first_grad=jnp.where(is_step, tried.grad, last.first_grad),
             num_grads=last.num_grads + 1,
             go_on=go_on,
         )
 
-    memory = jnp.zeros((limit, start.x.size), start.x.dtype)
+    memory = jnp.zeros((max(limit, 1), start.x.size), start.x.dtype)
     first = Settling(
         point=start,
         decrease=jnp.zeros_like(start.value),
