@@ -73,7 +73,9 @@ def _probe(
     problem: Problem, start: Point, direction: Array, t: Array
 ) -> tuple[Point, Array, Array]:
     """The point at t, the slope there, and which variables a bound has stopped."""
-    target = start.x + t * direction
+    target, residue = start.x + t * direction, 256 * problem.eps * start.x
+    # Where a variable cancels, rounding could carry it across a pole at zero.
+    target = jnp.where(jnp.abs(target) < jnp.abs(residue), residue, target)
     point = problem.evaluate(target)
     stopped = jnp.zeros(target.shape, bool) if problem.box is None else point.x != target
     return point, along(point.grad, jnp.where(stopped, 0, direction)), stopped

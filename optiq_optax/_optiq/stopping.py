@@ -47,7 +47,7 @@ def review(problem: Problem, state: State, model: Model) -> Verdict:
 
     too_long = state.num_steps >= state.memory.detour_step + _DETOUR_STEPS
     over = state.detour & ((verdict.status != Status.RUNNING) | verdict.detour | too_long)
-    outcome = Status.CONVERGED
+    outcome = jnp.int32(Status.CONVERGED)
     if problem.gtol is None:
         outcome = degenerate.after_detour(state, verdict, strict.status == Status.CONVERGED)
     status = first_case((over, outcome), otherwise=verdict.status)

@@ -52,7 +52,7 @@ def test_gradients_that_defeat_running_sums(variant, kind):
 
 
 @both_variants
-@pytest.mark.parametrize("seed, window_size", enumerate([1, 2, 3, 17]))
+@pytest.mark.parametrize("seed, window_size", list(enumerate([1, 2, 3, 17])))
 def test_random_settings_in_float64(variant, seed, window_size):
     rng = np.random.default_rng(seed)
     names = [
