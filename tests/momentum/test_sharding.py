@@ -9,16 +9,12 @@ from pathlib import Path
 
 import pytest
 
-QUICK_COMPILATION = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # Partitioning is unaffected.
-
 
 def run_check(*arguments, devices):
     finished = subprocess.run(
         [sys.executable, "-m", "tests.momentum.sharded", *arguments],
         cwd=Path(__file__).parents[2],
-        env=os.environ
-        | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-        | QUICK_COMPILATION,
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
         capture_output=True,
         text=True,
         timeout=300,
