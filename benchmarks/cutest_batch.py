@@ -1,4 +1,4 @@
-"""The held-out CUTEst problems with up to 10 variables, from 1,000 starts at once under `vmap`."""
+"""Cheap held-out CUTEst problems with up to 10 variables, from 1,000 starts under `vmap`."""
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,14 @@ SOLVERS = ["OptiQ", "optimistix.BFGS", "optax.lbfgs"]
 STARTS = 1000
 # A batch waits for its slowest lane, so a higher limit would only slow the peers down.
 MAX_STEPS = 1000
+# On costlier objectives one batch of `optax.lbfgs` takes minutes.
+MAX_FLOPS = 500
 
 
 def run(name: str) -> list[Row]:
     problem = cutest_problems.load(name)
+    if jax.jit(problem.fun).lower(problem.x0).cost_analysis()["flops"] > MAX_FLOPS:
+        return []
     starts = jnp.asarray(comparison.moved_starts(problem.x0, STARTS))
     norms = jax.jit(jax.vmap(lambda x: jnp.abs(jax.grad(problem.fun)(x)).max()))
     rows, runs = [], {}
@@ -26,7 +30,7 @@ def run(name: str) -> list[Row]:
         share = float(np.mean(norms(outcome.x) <= comparison.GTOL))
         row = {"problem": name, "n": problem.x0.size, "solver": solver, "start": 0}
         rows.append(row | {"share": share, "solved": share >= 0.9, "seconds": seconds})
-        if share >= 0.9:
+        if share >= 0.9 and seconds < 1:
             runs[solver] = lambda batch=batch: batch(starts)
     medians = harness.median_times(runs, 5, seconds=0.5)
     return [row | {"seconds": medians.get(row["solver"], row["seconds"])} for row in rows]

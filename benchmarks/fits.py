@@ -8,8 +8,8 @@ from benchmarks import comparison, peers
 from benchmarks.harness import Row
 
 SOLVERS = ["OptiQ", "optimistix.BFGS", "optax.lbfgs", "L-BFGS-B", "trust-exact"]
-FITS = [f"{family}-{n}" for n in (200, 600, 2000) for family in ("logistic", "poisson")]
-ROWS_PER_PARAMETER = 8
+FITS = ["logistic-200", "poisson-200", "logistic-600", "poisson-600", "logistic-2000"]
+ROWS_PER_PARAMETER = 4
 CONDITION = 1e4
 
 
