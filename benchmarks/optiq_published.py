@@ -16,9 +16,7 @@ def run(name: str) -> list[Row]:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(
-        run, options.only or [*grid_problems.DENSE[:4], *CLASSIC], options.jobs
-    )
+    rows = comparison.each(run, options.only or [*grid_problems.DENSE[:4], *CLASSIC], options.jobs)
     tables = {
         "Iterations": comparison.by_problem(rows, lambda row: str(row["steps"])),
         "Milliseconds": comparison.milliseconds(rows),
