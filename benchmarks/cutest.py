@@ -5,7 +5,7 @@ import numpy as np
 
 from benchmarks import comparison, cutest_problems, harness, peers
 from benchmarks.harness import Row
-from optiq_optax._optiq.solver import CROSSOVER
+from optiq_optax._optiq.frontends.minimize import CROSSOVER
 
 PEERS = ["trust-exact", "optimistix.BFGS", "optax.lbfgs", "BFGS", "L-BFGS-B"]
 

@@ -8,11 +8,14 @@ from optiq_optax._momentum import (
     scale_by_scale_free_momentum,
     scale_free_momentum,
 )
-from optiq_optax._optiq.result import History, Result, Status
-from optiq_optax._optiq.scipy_method import scipy_method
-from optiq_optax._optiq.solver import OptiQ, OptiQState, hessian_sparsity, minimize
-from optiq_optax._optiq.sparsity import Sparsity
-from optiq_optax._optiq.transformation import OptiQUpdateState, optiq
+from optiq_optax._optiq.core.history import History
+from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.sparsity import Sparsity
+from optiq_optax._optiq.frontends.minimize import OptiQ, OptiQState, hessian_sparsity, minimize
+from optiq_optax._optiq.frontends.optax import OptiQUpdateState, optiq
+from optiq_optax._optiq.frontends.result import Result
+from optiq_optax._optiq.frontends.scipy import scipy_method
+from optiq_optax._optiq.frontends.upgrade import upgrade_state
 
 __all__ = [
     "History",
@@ -32,4 +35,5 @@ __all__ = [
     "scale_by_scale_free_momentum",
     "scale_free_momentum",
     "scipy_method",
+    "upgrade_state",
 ]

@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq import cpu, implicit, loop
+from optiq_optax._optiq.core import loop
+from optiq_optax._optiq.core.problem import Problem
+from optiq_optax._optiq.core.state import State
+from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.extras import require
-from optiq_optax._optiq.problem import Problem
-from optiq_optax._optiq.result import Status
-from optiq_optax._optiq.solver import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
-from optiq_optax._optiq.state import State
+from optiq_optax._optiq.frontends import driver, implicit
+from optiq_optax._optiq.frontends.minimize import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
 
 optimistix: Any = require("optimistix", "optimistix")
 
@@ -26,6 +28,7 @@ _FAILURES = {
     Status.UNBOUNDED: optimistix.RESULTS.nonlinear_divergence,
     Status.ASYMPTOTE: optimistix.RESULTS.nonlinear_divergence,
     Status.STALLED: optimistix.RESULTS.stagnation,
+    Status.ILL_CONDITIONED: optimistix.RESULTS.singular,
     Status.BAD_SPARSITY: optimistix.RESULTS.breakdown,
 }
 
@@ -75,14 +78,14 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
         self, fn: Any, y: Any, args: Any, options: Any, f_struct: Any, aux_struct: Any, tags: Any
     ) -> State:
         problem, y = lax.stop_gradient((self._problem(fn, y, args), y))
-        return loop.init(problem, problem.objective.program.layout.ravel(y))
+        return jax.tree.map(jnp.asarray, State.at(problem, problem.layout.ravel(y)))
 
     def step(
         self, fn: Any, y: Any, args: Any, options: Any, state: State, tags: Any
     ) -> tuple[Any, State, Any]:
         problem = self._problem(fn, y, args, state.num_steps)
-        state = cpu.arrange(loop.step, *lax.stop_gradient((problem, state)))
-        return problem.objective.program.layout.unravel(state.best.x), state, fn(y, args)[1]
+        state = driver.step(problem, state)
+        return problem.layout.unravel(state.best.x), state, fn(y, args)[1]
 
     def terminate(
         self, fn: Any, y: Any, args: Any, options: Any, state: State, tags: Any
@@ -106,6 +109,6 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
         # The steps have no derivative, so an adjoint that goes back through them finds it here.
         problem = self._problem(fn, y, args)
         final = loop.with_final_hessian(*lax.stop_gradient((problem, state)))
-        y = problem.objective.program.layout.unravel(implicit.differentiable(problem, final).x)
+        y = problem.layout.unravel(implicit.differentiable(problem, final)[0].x)
         stats = {name: getattr(state, name) for name in ("status", "num_hessians", "num_grads")}
         return y, fn(y, args)[1], stats

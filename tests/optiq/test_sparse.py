@@ -9,7 +9,7 @@ from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optiq_optax as oq
-from optiq_optax._optiq.sparsity import analyse
+from optiq_optax._optiq.curvature.sparsity import analyse
 
 pytestmark = pytest.mark.usefixtures("x64")
 N = 14  # So few that a dense step settles with as many gradients as a sparse one.

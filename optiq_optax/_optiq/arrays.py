@@ -1,0 +1,62 @@
+"""Small array operations, in the forms that XLA compiles quickest."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# XLA hands larger reductions, and all matrix products, to a library.
+MAX_FUSED = 4095
+
+
+def dot(a: Array, b: Array) -> Array:
+    """`a @ b` as a reduction, which fuses with its neighbours and is never in TF32."""
+    return lax.reduce_sum(a * b, (0,))
+
+
+def norm(vector: Array) -> Array:
+    """The Euclidean length."""
+    return lax.sqrt(dot(vector, vector))
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector`. A small one is a reduction, as in `dot`."""
+    if matrix.size > MAX_FUSED:
+        return jnp.dot(matrix, vector, precision="highest")
+    return lax.reduce_sum(matrix * lax.broadcast_in_dim(vector, matrix.shape, (1,)), (1,))
+
+
+def vecmat(vector: Array, matrix: Array) -> Array:
+    """`vector @ matrix`, likewise, with no transposed copy."""
+    if matrix.size > MAX_FUSED:
+        return jnp.dot(vector, matrix, precision="highest")
+    return lax.reduce_sum(matrix * lax.broadcast_in_dim(vector, matrix.shape, (0,)), (0,))
+
+
+def diagonal(matrix: Array) -> Array:
+    """A strided slice, which fuses where `jnp.diagonal` gathers."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`jnp.where` over two pytrees of the same shapes and dtypes."""
+    return jax.tree.map(lambda a, b: lax.select(condition, a, b), if_true, if_false)
+
+
+def first_case(*cases: tuple[Array, Any], otherwise: Any) -> Array:
+    """The code of the first case whose condition holds."""
+
+    def as_code(code: Any) -> Any:
+        return np.int32(code) if isinstance(code, int) else code
+
+    for condition, code in reversed(cases):
+        otherwise = lax.select(condition, as_code(code), as_code(otherwise))
+    return otherwise
+
+
+def generic_vector(like: Array) -> np.ndarray:
+    """Fixed signs and sizes with no pattern, so that no symmetry of f hides a direction."""
+    uniform = np.random.default_rng(0).uniform(-0.5, 0.5, like.size)
+    return (uniform + 0.5 * np.sign(uniform)).astype(like.dtype)

@@ -1,0 +1,1 @@
+"""The loop that every rule, curvature form and front end shares."""

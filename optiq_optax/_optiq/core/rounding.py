@@ -1,0 +1,103 @@
+"""The quadratic model at a point, and how much of x, f and the gradient is rounding there."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import dot
+from optiq_optax._optiq.core import bounds
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.curvature.protocol import Curvature
+from optiq_optax._optiq.rules.rule import Model
+
+# How many units in the last place an ordinary floating-point computation is taken to lose.
+ULPS = 8.0
+# Where f is all but linear in a variable, its weight lets a unit step be this many times its size.
+_LINEAR_REACH = 10.0
+# A variable that has shrunk to this share of its start is as good as zero.
+_ZERO = 1e-38
+
+
+class Rounding(NamedTuple):
+    """Estimates from the size of the terms that the Hessian implies.
+
+    Attributes:
+        size: Each variable's size, now or at the start. One that has only been 0 gets 1.
+        x: Steps below this are lost.
+        grad: The rounding of the gradient.
+        value: The rounding of f, if it is built like a sum of squares.
+        worst_value: The same if its terms cancel.
+        stationary: Whether every entry of the gradient could be rounding.
+    """
+
+    size: Array
+    x: Array
+    grad: Array
+    value: Array
+    worst_value: Array
+    stationary: Array
+
+    def hides(self, step: Array) -> Array:
+        """Whether all of `step` is lost in the rounding of x."""
+        return ~jnp.any(jnp.abs(step) > self.x)
+
+    def is_long(self, step: Array) -> Array:
+        """Whether `step` changes some variable by a good part of its size."""
+        return jnp.any(jnp.abs(step) > self.size / 64)
+
+
+def build(
+    problem: Problem, point: Point, curvature: Curvature, start_size: Array
+) -> tuple[Model, Rounding]:
+    eps, tiny = problem.eps, float(jnp.finfo(point.x.dtype).tiny)
+    x, value, own = jnp.abs(point.x), jnp.abs(point.value), jnp.abs(curvature.diagonal())
+    span = jnp.maximum(x, start_size)
+    size = jnp.where(span > 0, span, 1)
+    slope = jnp.abs(point.grad)
+    slope = jnp.where(own == 0, slope + eps**0.5 * value / size, jnp.where(span > 0, slope, 0))
+    slope /= _LINEAR_REACH * size
+    weights = jnp.maximum(own, jnp.where(lax.is_finite(slope), slope, 0))
+    weights = jnp.where(weights > 0, weights, 1 / size**2)
+
+    terms = curvature.magnitude(x)
+    energy = dot(x, terms)
+    # A variable that tends to zero has ever finer rounding. These set where to stop.
+    floor = _ZERO * span + (eps**2 * lax.sqrt(energy) + (tiny / eps) ** 0.5) * lax.rsqrt(weights)
+    resolution = 2 * eps * jnp.maximum(x, terms / weights) + floor
+    noise = ULPS * eps * (terms + lax.sqrt(own) * lax.sqrt(value)) + weights * floor
+    noise += eps * value / (16 * size) + tiny / eps
+    typical = eps * (ULPS * value + lax.sqrt(value) * lax.sqrt(energy) / 4)
+    typical += dot(own * resolution, resolution)
+    worst = typical + ULPS * eps * (energy + dot(own * span, span))
+
+    near = 2 * eps * x + floor + eps * jnp.fmin(size, value / jnp.abs(point.grad))
+    free = ~bounds.held(problem.box, point.x, point.grad, near, noise)
+    model = Model(jnp.where(free, point.grad, 0), curvature, free, weights, point.x)
+    return model, Rounding(size, resolution, noise, typical, worst, jnp.all(jnp.abs(model.grad) <= 16 * noise))
+
+
+def along(grad: Array, move: Array) -> Array:
+    """grad·move, where a variable that stays on its bound may have an infinite gradient."""
+    return jnp.sum(jnp.where(move == 0, 0, grad * move))
+
+
+def decrease_by_slope(start: Point, end: Point) -> Array:
+    """How far f fell, by the trapezoid rule."""
+    return -0.5 * along(start.grad + end.grad, end.x - start.x)
+
+
+def decrease(start: Point, end: Point, expected: Array, rounding: Rounding, eps: float) -> Array:
+    """How far f fell, taken from the gradients where rounding hides it in the values.
+
+    Gradients do not see a constant added to f, so the last steps go as well with one as without.
+    """
+    by_value, by_slope = start.value - end.value, decrease_by_slope(start, end)
+    as_expected = jnp.abs(by_slope - expected) <= 0.5 * expected
+    allowed = lax.select(as_expected, rounding.worst_value, ULPS * eps * jnp.abs(start.value))
+    trusted = (jnp.abs(by_value - by_slope) <= allowed) & lax.is_finite(end.value)
+    # Rounding in the gradient would drive x ever further along a line of minima.
+    unconfirmed = rounding.stationary & rounding.is_long(end.x - start.x)
+    unconfirmed &= (jnp.maximum(4 * jnp.abs(by_value - by_slope), rounding.value) > by_slope) & lax.is_finite(end.value)
+    fall = lax.select(trusted, by_slope, by_value)
+    return lax.select(unconfirmed, jnp.minimum(fall, 0), fall)

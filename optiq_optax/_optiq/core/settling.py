@@ -1,0 +1,137 @@
+"""Take a step, then return the quiescent variables to their quasi-steady state.
+
+Each move solves with the step's own factor, corrected by BFGS for the gradients seen since, so a
+curved valley is followed for the price of gradients. The early steps choose the basin, and settle
+with caution. A solve that outlasts them is in a long valley, and persists.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import dot, matvec, select, vecmat
+from optiq_optax._optiq.core import bounds, rounding
+from optiq_optax._optiq.core.plan import Plan
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.state import Stage, State
+from optiq_optax._optiq.rules.rule import MANY
+
+# A settling move is cut to the length of the step. Early on, one this many times too long is
+# not tried.
+_WILD = 10.0
+# Most solves end within this many steps.
+_EARLY_STEPS = 8
+# Every step may settle with this many moves.
+_FEW_MOVES = 5
+# A step to where f is not finite retreats so many times. It is halved each time but the first,
+# which stops just short, since x log x fails only on its bound.
+_RETREATS = 4
+_SHORT = 0.99
+
+
+class Settling(NamedTuple):
+    """The moves so far.
+
+    Attributes:
+        point: The best point so far.
+        decrease: How far f has fallen from the start of the step.
+        expected: How far f should fall on the way to the next target.
+        correction: The inverse block times the gradient at `point`.
+        pairs: The inverse block has gained `move update' + update move'` for each such two rows.
+        left: The Newton decrement g·H⁻¹g at the end of the step itself.
+        count: Points taken in.
+        retreats: How often the step was shortened because f was not finite.
+    """
+
+    point: Point
+    decrease: Array
+    expected: Array
+    correction: Array
+    pairs: Array
+    left: Array
+    count: Array
+    retreats: Array
+
+
+def _limits(problem: Problem, plan: Plan) -> tuple[int, int]:
+    """The most moves after an early step, and after a later one."""
+    if not problem.rule.controlled:
+        return 0, 0
+    early, late = plan.model.curvature.spare_gradients()
+    return _FEW_MOVES + early, _FEW_MOVES + late
+
+
+def start(problem: Problem, state: State, plan: Plan) -> Settling:
+    step, zero = plan.proposal.step, jnp.zeros_like(plan.predicted)
+    pairs = jnp.zeros((2 * max(_limits(problem, plan)[1], 1), step.size), step.dtype)
+    return Settling(state.point, zero, plan.predicted, -step, pairs, zero, np.int32(0), np.int32(0))
+
+
+def residual(plan: Plan, point: Point) -> Array:
+    """The gradient of the quiescent variables."""
+    return jnp.where(plan.proposal.quiescent & lax.is_finite(point.grad), point.grad, 0)
+
+
+def advance(
+    problem: Problem, state: State, plan: Plan, last: Settling, tried: Point, solved: Array
+) -> tuple[Settling, Array, Array]:
+    """Take in the point `tried`, whose residual the factor turns into `solved`.
+
+    Returns:
+        The new state, the next target, and whether to try it.
+    """
+    model, proposal, noise = plan.model, plan.proposal, plan.rounding
+    decrease = rounding.decrease(last.point, tried, last.expected, noise, problem.eps)
+    is_step = last.count == 0
+    keep = is_step | (decrease > 0)
+
+    grad = residual(plan, tried)
+    weights = matvec(last.pairs, grad).reshape(-1, 2)[:, ::-1].ravel()
+    correction = solved + vecmat(weights, last.pairs)
+    moved = jnp.where(proposal.quiescent, tried.x - last.point.x, 0)
+    change, solved_change = grad - residual(plan, last.point), correction - last.correction
+    curvature = dot(moved, change)
+    # If the step moved other variables too, its change of gradient is not the block's.
+    informative = (curvature > 0) & (~is_step | jnp.all(proposal.quiescent == model.free))
+    update = (0.5 + 0.5 * dot(change, solved_change) / curvature) * moved - solved_change
+    update = jnp.where(informative, update / curvature, 0)
+    left = lax.select(is_step, dot(grad, solved), last.left)
+
+    # A move that overshoots is taken back, but what it showed of the curvature is kept.
+    point, correction = select(keep, (tried, correction), (last.point, last.correction))
+    grad, total = residual(plan, point), last.decrease + jnp.where(keep, decrease, 0)
+    correction += update * dot(moved, grad) + moved * dot(update, grad)
+    early = state.num_steps < _EARLY_STEPS
+    covered = lax.select(early, proposal.step, point.x - model.x)
+    reach = dot(covered * model.weights, covered)
+    stretch = lax.sqrt(dot(correction * model.weights, correction) / reach)
+    shrink = jnp.minimum(1, 1 / stretch)
+    expected = shrink * (1 - 0.5 * shrink) * dot(grad, correction)
+
+    early_limit, limit = _limits(problem, plan)
+    cautious = keep & (last.count < early_limit) & (stretch < _WILD)
+    persistent = (keep | informative) & (last.count < limit)
+    persistent &= ~early & (expected > noise.value)
+    if moved.size > MANY:
+        # Among many variables the net fall may hide a few that were thrown into another basin,
+        # by a step that went far uphill or by a drift that is slow to converge.
+        halving = expected < plan.predicted * 0.5 ** last.count.astype(expected.dtype)
+        cautious &= (total > -3 * plan.predicted) & ((last.count < _FEW_MOVES) | halving)
+    go_on = (cautious | persistent) & lax.is_finite(tried.value) & (expected > 0)
+    go_on &= ~noise.hides(correction) & ~problem.meets_gtol(point) & (state.stage != Stage.START)
+
+    pairs = lax.dynamic_update_slice_in_dim(
+        last.pairs, jnp.stack([moved, update]), 2 * last.count, 0, allow_negative_indices=False
+    )
+    new = Settling(point, total, expected, correction, pairs, left, last.count + 1, last.retreats)
+    target = bounds.project(plan.reach, point.x - shrink * correction)
+    retreat = ~lax.is_finite(tried.value) & (last.retreats < _RETREATS)
+    # The last resort before a verdict is a line search along the Newton step.
+    retreat |= (state.stage == Stage.TEST) & ~(decrease > 0) & (last.expected > noise.value)
+    retreat &= is_step & lax.is_finite(state.point.value) & ~noise.hides(tried.x - model.x)
+    share = jnp.where(last.retreats == 0, _SHORT, 1 / 3).astype(moved.dtype)
+    again = last._replace(expected=share * last.expected, retreats=last.retreats + 1)
+    nearer = model.x + share * (tried.x - model.x)
+    return select(retreat, (again, nearer, np.True_), (new, target, go_on))

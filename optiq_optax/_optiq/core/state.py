@@ -1,0 +1,114 @@
+"""The carry of the loop."""
+
+import enum
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from optiq_optax._optiq.core.history import History, blank_history
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.protocol import Curvature
+from optiq_optax._optiq.rules.rule import FRESH
+
+
+class Stage(enum.IntEnum):
+    """What the next trip round the loop does. Those after `TEST` are surveys."""
+
+    START = 0  # Evaluate f at the start, or where a restart begins.
+    STEP = 1  # Take the rule's step.
+    TEST = 2  # Take a Newton step, and if that gains nothing, test for a regular minimum.
+    LOOK_AHEAD = 3  # Follow a ray in the middle of a solve.
+    NARROW_RAY = 4  # Follow the part of x along which f is flat to rounding,
+    WIDE_RAY = 5  # then all but its stiffest part,
+    RESTART = 6  # and then plan the restarts.
+
+
+class Memory(NamedTuple):
+    """What a solve needs, beside x, to go on where it left off.
+
+    Attributes:
+        quiescent: The quiescent set.
+        control: The rule's trust radius or damping.
+        start_size: |x| at the start. For a variable that started at 0, a share of its first move.
+        start_value: f at the start.
+        fading: How many steps running have been long, and gained too little for f to show.
+    """
+
+    quiescent: Array
+    control: Array
+    start_size: Array
+    start_value: Array
+    fading: Array
+
+    @classmethod
+    def blank(cls, x: Array, xp: Any = jnp) -> "Memory":
+        scalar = functools.partial(xp.asarray, dtype=x.dtype)
+        return cls(xp.zeros(x.size, bool), scalar(FRESH), xp.zeros_like(x), scalar(0), xp.int32(0))
+
+
+class Restart(NamedTuple):
+    """The restarts from `best + offset`, then `best - offset`, that put a flat point to the test.
+
+    Attributes:
+        remaining: How many have yet to end: 2, 1, or 0 when there are none.
+        noise: The measured rounding of f at `best`.
+        deadline: The step at which the present one is given up.
+        verdict: The status of `best`, if none finds a lower point.
+    """
+
+    remaining: Array
+    offset: Array
+    noise: Array
+    deadline: Array
+    verdict: Array
+
+
+class State(NamedTuple):
+    """The carry of the loop.
+
+    Attributes:
+        point: Where the next step starts.
+        best: The answer so far. It differs from `point` in a restart, and under `published`.
+        moved: Whether `point` has moved since `curvature` was taken.
+        soft: The last block that was factored, if rounding came near to hiding a direction of it.
+    """
+
+    point: Point
+    best: Point
+    curvature: Curvature
+    moved: Array
+    soft: Array
+    stage: Array
+    status: Array
+    memory: Memory
+    restart: Restart
+    num_steps: Array
+    num_hessians: Array
+    num_grads: Array
+    history: History | None
+
+    @classmethod
+    def at(cls, problem: Problem, x: Array, xp: Any = jnp) -> "State":
+        """The state before the first trip. With `xp=np`, making it compiles nothing."""
+        zeros, nobody = xp.zeros_like(x), xp.zeros(x.size, bool)
+        zero: Any = np.int32(0)
+        point = Point(x, x.dtype.type(np.inf), zeros)
+        return cls(
+            point=point,
+            best=point,
+            curvature=problem.blank_curvature(x, xp),
+            moved=xp.asarray(False),
+            soft=nobody,
+            stage=zero + Stage.START.value,
+            status=zero + Status.RUNNING.value,
+            memory=Memory.blank(x, xp),
+            restart=Restart(zero, zeros, x.dtype.type(0), zero, zero),
+            num_steps=zero,
+            num_hessians=zero,
+            num_grads=zero,
+            history=problem.history and blank_history(*problem.history, x, xp),
+        )

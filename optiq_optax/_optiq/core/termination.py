@@ -1,0 +1,112 @@
+"""When the steps have stalled, and whether the point is then a regular minimum.
+
+The manual's page on termination states these rules. `survey` takes the points that fail them.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import dot, first_case, generic_vector
+from optiq_optax._optiq.core import settling
+from optiq_optax._optiq.core.plan import Plan
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.settling import Settling
+from optiq_optax._optiq.core.state import State
+from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.rules import block
+
+# A Newton step leaves at most 1/e² of the decrement, even at the flattest of minima. One that
+# leaves more than this share has gained nothing.
+_CONTRACTION = 0.25
+# The model must hold this many Newton steps away, as in Kantorovich's theorem,
+_PROBE_DISTANCE = 16.0
+# where it may miss the change in the gradient by this share.
+_PROBE_ERROR = 0.25
+
+
+def negligible(problem: Problem, plan: Plan, point: Point) -> Array:
+    """Whether the step promises less than f could show in three times the precision."""
+    return plan.predicted < problem.eps**3 * jnp.abs(point.value)
+
+
+def worth_trying(problem: Problem, state: State, plan: Plan) -> Array:
+    """Whether the step would move x, and further than the user cares about."""
+    step, point = plan.proposal.step, state.point
+    needless = problem.meets_gtol(point) | problem.meets_step_tolerance(point.x, step)
+    return ~(needless | plan.rounding.hides(step) | negligible(problem, plan, point))
+
+
+def lost(plan: Plan, settled: Settling, accepted: Array) -> Array:
+    """Whether a step that was too small for f to show failed to reduce the gradient as well."""
+    failed = ~accepted | (settled.left >= -dot(plan.model.grad, plan.proposal.step))
+    return failed & (plan.predicted <= plan.rounding.value) & plan.rounding.stationary
+
+
+def singularity(problem: Problem, state: State, plan: Plan, settled: Settling) -> Array:
+    """The status if f is concave and ever steeper towards the edge of its domain."""
+    concave, slope = -plan.model.curvature.diagonal(), jnp.abs(plan.model.grad)
+    near = slope < concave * (problem.eps**1.5 * plan.rounding.size + 16 * plan.rounding.x)
+    near &= (slope > 0) & (settled.retreats > 1)
+    gain = state.memory.start_value - state.point.value
+    return first_case(
+        (jnp.any(near & (1e3 * slope * (slope / concave) > gain)), Status.UNBOUNDED),
+        (jnp.any(near), Status.NONFINITE),
+        otherwise=Status.RUNNING,
+    )
+
+
+def gains(plan: Plan, settled: Settling) -> Array:
+    """Whether a Newton step did more than rounding could."""
+    contracted = settled.left < 2 * _CONTRACTION * plan.predicted
+    return settled.decrease > jnp.where(contracted & (settled.retreats == 0), 0, plan.rounding.value)
+
+
+class Probe(NamedTuple):
+    """Two gradients, at x ± `offset`, where the model says that they differ from x's by ± `force`."""
+
+    offset: Array
+    force: Array
+    holds: Array
+    count: Array
+
+
+def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
+    """The probe joins the Newton step, the softest direction, and a move of every variable."""
+    model, newton = plan.model, plan.proposal.step
+    own, moving = model.curvature.diagonal(), plan.proposal.quiescent
+    everyone = jnp.where(moving, generic_vector(own) * lax.rsqrt(own), 0)
+    pull = model.curvature.multiply(everyone)
+    floor = dot(own * plan.rounding.x, plan.rounding.x) / 16 + problem.eps**2 * jnp.abs(state.point.value)
+    tiny = float(jnp.finfo(own.dtype).tiny) / problem.eps
+    length = lax.sqrt(2 * jnp.abs(plan.predicted) + floor + tiny)
+    a, b = length * lax.rsqrt(dot(everyone, pull)), length * lax.rsqrt(dot(plan.push, plan.softest))
+    offset, force = a * everyone + b * plan.softest, a * pull + b * plan.push
+    side = jnp.where(dot(force, newton) < 0, -1, 1).astype(own.dtype)  # So that they do not cancel.
+    offset = jnp.where(moving, _PROBE_DISTANCE * (offset + side * newton), 0)
+    force = jnp.where(moving, _PROBE_DISTANCE * (force - side * model.grad), 0)
+    definite = plan.proposal.control <= block.least_damping(own)
+    definite &= jnp.all((moving & (own > 0)) | ~model.free)
+    return Probe(offset, force, definite, np.int32(0))
+
+
+def advance_probe(state: State, plan: Plan, last: Probe, tried: Point, solved: Array) -> Probe:
+    """Take in the point `tried`, whose gradient the factor turns into `solved`."""
+    side = jnp.where(last.count == 0, 1, -1).astype(solved.dtype)
+    miss = settling.residual(plan, tried) - plan.model.grad - side * last.force
+    error = dot(miss, solved + plan.proposal.step - side * last.offset)
+    holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(last.force, last.offset)) & lax.is_finite(tried.value)
+    return last._replace(holds=last.holds & holds, count=last.count + 1)
+
+
+def is_regular(problem: Problem, state: State, plan: Plan, settled: Settling, probe: Probe) -> Array:
+    """Whether the model holds at a distance, so that what spoils the Newton step is rounding.
+
+    A kink spoils it too, but leaves a decrease that f could show.
+    """
+    if problem.gtol is not None:
+        return probe.holds & problem.meets_gtol(state.point)
+    unchanged = settled.point.value == state.point.value
+    return probe.holds & (unchanged | (plan.predicted <= plan.rounding.worst_value))

@@ -1,0 +1,1 @@
+"""The forms that a Hessian can take, behind one protocol."""

@@ -1,0 +1,34 @@
+"""Hessian-vector products, in batches that bound the memory."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optiq_optax._optiq.tracing.objective import Objective
+
+# A batch of products holds one copy of each intermediate per product. The first figure keeps the
+# largest of them in cache. A CPU needs some width to reuse the data it reads, so it may exceed
+# that, but never the second figure.
+_CACHE_BYTES = 2**22
+_MEMORY_BYTES = 2**27
+
+
+def batch_width(objective: Objective, useful: int) -> int:
+    """How many Hessian-vector products to take at once."""
+    each = objective.program.tangent_bytes
+    return max(1, min(max(_CACHE_BYTES // each, useful), _MEMORY_BYTES // each))
+
+
+def products(
+    objective: Objective, x: Array, seed: Callable[[Array], Array], count: int, width: int
+) -> Array:
+    """Row k is the Hessian times `seed(k)`, computed at most `width` rows at a time."""
+    batches = -(-count // width)
+    indices = jnp.arange(batches * -(-count // batches)).reshape(batches, -1)
+    _, product = jax.linearize(jax.grad(objective), x)
+    # With the batch axis last, a gather or scatter in the objective moves whole cache lines.
+    batched = jax.vmap(product, in_axes=1, out_axes=1)
+    rows = lax.map(lambda batch: batched(jax.vmap(seed, out_axes=1)(batch)).T, indices)
+    return rows.reshape(-1, x.size)[:count]

@@ -1,0 +1,1 @@
+"""The interfaces that users call, their input checks, and what they return."""

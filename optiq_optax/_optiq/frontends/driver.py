@@ -1,0 +1,115 @@
+"""Run the loop on a traced problem, inside or outside `jit`, and build the `Result`."""
+
+import dataclasses
+import functools
+import time
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import select
+from optiq_optax._optiq.core import loop
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.state import State
+from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.frontends import implicit
+from optiq_optax._optiq.frontends.result import Result
+from optiq_optax._optiq.tracing import cpu
+
+# Outside `jit` a solve returns to Python about this often, in seconds, to let Ctrl-C through.
+_RETURN_PERIOD = 0.2
+_UNLIMITED = np.int32(2**31 - 1)
+
+
+def solve(problem: Problem, x0: chex.ArrayTree) -> Result:
+    """Solve to the end."""
+    leaves = *jax.tree.leaves((problem, x0)), jax.device_put(0)  # Under `jit` that is traced too.
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        return _solve_traced(problem, x0)
+    return _solve_in_parts(problem, x0)
+
+
+@jax.jit
+def _solve_traced(problem: Problem, x0: chex.ArrayTree) -> Result:
+    def whole(problem: Problem, x: Array) -> State:
+        return loop.run(problem, State.at(problem, x), _UNLIMITED)
+
+    x = problem.layout.ravel(x0)
+    return _result(problem, cpu.in_turn(whole, *lax.stop_gradient((problem, x))))
+
+
+def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
+    """Most solves end at a regular minimum, so the surveys are compiled only if one is reached."""
+    problem = jax.device_put(dataclasses.replace(problem, surveys=False))
+    state, trips = State.at(problem, problem.layout.ravel(x0, np), np), 2
+    while True:
+        began = time.perf_counter()
+        state, matrix, aux, (unfinished, paused) = _part(problem, state, np.int32(trips))
+        if not np.asarray(unfinished):
+            break
+        if np.asarray(paused):
+            problem = dataclasses.replace(problem, surveys=True)
+        pace = trips / (time.perf_counter() - began)
+        trips = int(np.clip(pace * _RETURN_PERIOD, 1, 64 * trips))
+
+    def unravel(flat: Array) -> chex.ArrayTree:
+        if problem.layout.shapes == (flat.shape[-1:],):
+            return problem.layout.treedef.unflatten([flat])
+        return jax.device_put(problem.layout.unravel(np.asarray(flat)))
+
+    return _pack(state, state.best, matrix, aux, unravel)
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _part(problem: Problem, state: State, trips: Array) -> tuple[State, Any, Any, Any]:
+    state = loop.run(problem, state, trips)
+    flags = loop.unfinished(state), loop.needs_survey(state)
+    return state, state.curvature.matrix(), problem.objective.aux(state.best.x), flags
+
+
+@jax.jit
+def start(problem: Problem, x0: chex.ArrayTree) -> State:
+    """The state once f has been evaluated at `x0`."""
+    problem, x = lax.stop_gradient((problem, problem.layout.ravel(x0)))
+    return loop.trip(problem, State.at(problem, x))
+
+
+@jax.jit
+def step(problem: Problem, state: State) -> State:
+    """Go on until the answer so far has moved, or the solve ends."""
+    return cpu.in_turn(loop.step, *lax.stop_gradient((problem, state)))
+
+
+@jax.jit
+def conclude(problem: Problem, state: State) -> Result:
+    """The `Result` for a state, finished or not."""
+    return _result(problem, loop.with_final_hessian(*lax.stop_gradient((problem, state))))
+
+
+def _result(problem: Problem, state: State) -> Result:
+    best, entries = implicit.differentiable(problem, state)
+    matrix = state.curvature._replace(entries=entries).matrix()
+    return _pack(state, best, matrix, problem.objective.aux(best.x), problem.layout.unravel)
+
+
+def _pack(state: State, best: Point, hessian: Any, aux: Any, unravel: Any) -> Result:
+    history = state.history
+    if history is not None and history.x is not None:
+        history = history._replace(x=unravel(history.x), quiescent=unravel(history.quiescent))
+    return Result(
+        x=unravel(best.x),
+        value=best.value,
+        grad=unravel(best.grad),
+        aux=aux,
+        status=state.status,
+        num_steps=state.num_steps,
+        num_hessians=state.num_hessians,
+        num_grads=state.num_grads,
+        quiescent=unravel(state.memory.quiescent),
+        hessian=hessian,
+        history=history,
+    )

@@ -1,0 +1,134 @@
+"""Check what users pass, and put it in the solver's form."""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from optiq_optax._optiq.core.bounds import Box
+from optiq_optax._optiq.tracing.objective import Layout
+
+
+def _is_numbers(node: Any) -> bool:
+    """Whether `node` is a plain, possibly nested, list or tuple of plain numbers."""
+    if type(node) not in (list, tuple) or not node:
+        return False
+    return all(isinstance(item, int | float | np.number) or _is_numbers(item) for item in node)
+
+
+def _is_array_in_writing(node: Any) -> bool:
+    return _is_numbers(node) and np.array(node, dtype=object).size == len(jax.tree.leaves(node))
+
+
+def as_start(x0: Any, name: str = "x0") -> chex.ArrayTree:
+    """A pytree of float arrays. A list or tuple of plain numbers counts as one array."""
+
+    def convert(path: Any, leaf: Any) -> Array | np.ndarray:
+        if isinstance(leaf, list | tuple | int | float) and not isinstance(leaf, bool):
+            leaf = np.asarray(leaf, float)
+        dtype = getattr(leaf, "dtype", type(leaf).__name__)
+        if not hasattr(leaf, "shape") or dtype not in (np.float32, np.float64):
+            # Under `jit` a Python integer arrives as a weakly typed array.
+            if getattr(leaf, "weak_type", False) and jnp.issubdtype(dtype, jnp.integer):
+                return leaf.astype(float)
+            raise TypeError(
+                f"{name}{jax.tree_util.keystr(path)} has type {dtype}, but OptiQ needs real "
+                "float32 or float64 variables. Cast it, or pass it in args if it is data."
+            )
+        if isinstance(leaf, jax.Array):
+            return leaf.astype(dtype) if leaf.weak_type else leaf
+        return np.asarray(leaf, jax.dtypes.canonicalize_dtype(dtype))
+
+    start = jax.tree.map_with_path(convert, x0, is_leaf=_is_array_in_writing)
+    if not sum(leaf.size for leaf in jax.tree.leaves(start)):
+        raise ValueError(f"{name} is empty: it holds no variables to minimise over.")
+    return start
+
+
+def as_box(bounds: Any, layout: Layout) -> Box | None:
+    """Flat bounds. Each side is a scalar, `None`, or a pytree like `x0` or a prefix of it."""
+    if bounds is None:
+        return None
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise ValueError("bounds must be a pair (lower, upper), each a scalar or a pytree like x0.")
+    indices = layout.treedef.unflatten(range(len(layout.shapes)))
+    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
+    lower = _side(bounds[0], "lower", -np.inf, layout, names)
+    upper = _side(bounds[1], "upper", np.inf, layout, names)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in lower + upper):
+        return Box(layout.ravel(lower), layout.ravel(upper))  # The status reports crossed ones.
+    for name, low, high in zip(names, lower, upper, strict=True):
+        if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
+            raise ValueError(
+                f"bounds for x0{name} are crossed or NaN: each lower bound must be at most its "
+                "upper bound. The form is (lower, upper), not a pair for each variable."
+            )
+    flat: list[Any] = [np.concatenate([leaf.ravel() for leaf in side]) for side in (lower, upper)]
+    return Box(*flat)
+
+
+def _side(side: Any, which: str, open_end: float, layout: Layout, names: list[str]) -> list[Any]:
+    """One array for each leaf of `x0`, with its shape."""
+    indices = layout.treedef.unflatten(range(len(names)))
+    try:
+        if side is None or np.isscalar(side) or hasattr(side, "shape"):
+            leaves = [side] * len(names)
+        elif _matches(side, layout):
+            leaves = layout.treedef.flatten_up_to(side)
+        else:
+            leaves = jax.tree.leaves(jax.tree.broadcast(side, indices, _is_none), _is_none)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"The {which} bounds do not have the structure of x0: {error}") from error
+
+    arrays = []
+    for name, leaf, shape in zip(names, leaves, layout.shapes, strict=True):
+        leaf = jax.tree.map(lambda end: open_end if end is None else end, leaf, is_leaf=_is_none)
+        traced = any(isinstance(end, jax.core.Tracer) for end in jax.tree.leaves(leaf))
+        xp: Any = jnp if traced else np
+        try:
+            arrays.append(xp.broadcast_to(xp.asarray(leaf, layout.dtype), shape))
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"The {which} bounds for x0{name} do not fit its shape {shape}: {error}"
+            ) from error
+    return arrays
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _matches(side: Any, layout: Layout) -> bool:
+    try:
+        layout.treedef.flatten_up_to(side)
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def as_args(args: Any) -> tuple:
+    """As in SciPy, anything but a plain tuple is the one extra argument."""
+    return args if type(args) is tuple else (args,)
+
+
+def check_amount(name: str, value: Any, whole: bool = False) -> None:
+    """Raise unless `value` is a scalar that is at least 0."""
+    kind = "whole number" if whole else "number"
+    is_number = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
+    if not is_number or np.shape(value) != ():
+        raise TypeError(f"{name} must be a {kind}, not {value!r}.")
+    if isinstance(value, jax.core.Tracer):
+        return
+    if not (float(value) >= 0 and (not whole or float(value).is_integer())):
+        raise ValueError(f"{name} must be a {kind} that is at least 0, not {value}.")
+
+
+def as_scalar(value: Any, dtype: Any) -> Any:
+    """One dtype however `value` was written, so that nothing compiles again."""
+    if isinstance(value, jax.core.Tracer):
+        return jnp.asarray(value, dtype)
+    largest = np.iinfo(dtype).max if np.issubdtype(dtype, np.integer) else np.inf
+    return np.asarray(min(float(value), largest), dtype)

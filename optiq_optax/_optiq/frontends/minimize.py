@@ -1,0 +1,248 @@
+"""`minimize` and `OptiQ`: pytrees in, checked, compiled and differentiable."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import chex
+import jax
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from optiq_optax._optiq.core.history import blank_history
+from optiq_optax._optiq.core.problem import Problem
+from optiq_optax._optiq.core.state import State
+from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.dense import Dense
+from optiq_optax._optiq.curvature.sparse import Sparse
+from optiq_optax._optiq.curvature.sparsity import Sparsity, as_sparsity, detect
+from optiq_optax._optiq.frontends import driver, inputs
+from optiq_optax._optiq.frontends.result import Result
+from optiq_optax._optiq.rules.block import BLOCK
+from optiq_optax._optiq.rules.published import PUBLISHED
+from optiq_optax._optiq.rules.sequential import SEQUENTIAL
+from optiq_optax._optiq.tracing.objective import Layout, trace
+
+Method = Literal["auto", "sequential", "block", "published"]
+
+_RULES = {"auto": BLOCK, "sequential": SEQUENTIAL, "block": BLOCK, "published": PUBLISHED}
+MAX_HESSIAN_BYTES = 2**29
+
+
+class OptiQState(NamedTuple):
+    """The state of a solve that is taken step by step.
+
+    Attributes:
+        x: The best point so far, with the structure of `x0`.
+        internal: The solver's own state.
+    """
+
+    x: chex.ArrayTree
+    internal: State
+
+    @property
+    def value(self) -> Array:
+        """The objective at `x`."""
+        return self.internal.best.value
+
+    @property
+    def status(self) -> Array:
+        """A `Status` code, which is `RUNNING` until the solve ends."""
+        return self.internal.status
+
+    @property
+    def done(self) -> Array:
+        """Whether the solve has ended."""
+        return self.status != Status.RUNNING.value
+
+    @property
+    def num_steps(self) -> Array:
+        """Steps tried, rejected ones included."""
+        return self.internal.num_steps
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class OptiQ:
+    """The settings of `minimize` as an immutable solver, which can also go step by step.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optiq_optax as oq
+        >>> fun = lambda x: jnp.sum(jnp.cosh(x - 2))
+        >>> solver = oq.OptiQ(method="block")
+        >>> state = solver.init(fun, jnp.zeros(3))
+        >>> while not state.done:
+        ...     state = solver.step(fun, state)
+        >>> print(state.x.round(3))
+        [2. 2. 2.]
+    """
+
+    method: Method = "auto"
+    gtol: Any = None
+    max_steps: Any = 1000
+    bounds: Any = None
+    sparsity: Any = None
+    has_aux: bool = False
+    history: bool | Literal["full"] = False
+    progress: bool = False
+    max_hessian_bytes: float = MAX_HESSIAN_BYTES
+
+    def __post_init__(self) -> None:
+        if self.method not in _RULES:
+            raise ValueError(f"Unknown method {self.method!r}. Use one of {list(_RULES)}.")
+        if self.sparsity is not None and self.method == "sequential":
+            raise ValueError(
+                "method='sequential' needs a dense Hessian. With sparsity, use 'block'."
+            )
+        if self.history not in (False, True, "full"):
+            raise ValueError(f"history must be False, True or 'full', not {self.history!r}.")
+        if self.gtol is not None:
+            inputs.check_amount("gtol", self.gtol)
+        inputs.check_amount("max_steps", self.max_steps, whole=True)
+        if self.history and isinstance(self.max_steps, jax.core.Tracer):
+            raise TypeError("With history, max_steps sets an array's length and cannot be traced.")
+
+    def run(self, fun: Callable[..., Any], x0: Any, args: Any = ()) -> Result:
+        """Solve to the end. See `minimize`."""
+        x0 = inputs.as_start(x0)
+        return driver.solve(problem_for(self, fun, x0, args), x0)
+    def init(self, fun: Callable[..., Any], x0: Any, args: Any = ()) -> OptiQState:
+        """The state at `x0`."""
+        x0 = inputs.as_start(x0)
+        problem = problem_for(self, fun, x0, args)
+        return _wrap(problem, driver.start(problem, x0))
+
+    def step(self, fun: Callable[..., Any], state: OptiQState, args: Any = ()) -> OptiQState:
+        """Go on until `state.x` has moved or the solve ends. `fun` and `args` must not change."""
+        problem = problem_for(self, fun, state.x, args)
+        return _wrap(problem, driver.step(problem, state.internal))
+
+    def result(self, fun: Callable[..., Any], state: OptiQState, args: Any = ()) -> Result:
+        """The `Result` for a state, finished or not."""
+        return driver.conclude(problem_for(self, fun, state.x, args), state.internal)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _unravel(layout: Layout, flat: Array) -> chex.ArrayTree:
+    return layout.unravel(flat)
+
+
+def _wrap(problem: Problem, state: State) -> OptiQState:
+    return OptiQState(_unravel(problem.layout, state.best.x), state)
+
+
+def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args: Any) -> Problem:
+    """Check the inputs and trace `fun`. Every front end starts here."""
+    layout = Layout.of(x)
+    needed = layout.size**2 * layout.dtype.itemsize
+    if solver.sparsity is None and needed > solver.max_hessian_bytes:
+        raise ValueError(
+            f"A dense Hessian of {layout.size:,} variables takes {needed / 2**30:.3g} GiB, "
+            f"above the limit of {solver.max_hessian_bytes / 2**30:.3g} GiB. Pass sparsity if "
+            "it is sparse, or raise max_hessian_bytes."
+        )
+    box = inputs.as_box(solver.bounds, layout)
+    objective = trace(fun, x, inputs.as_args(args), solver.has_aux)
+    if solver.sparsity is None:
+        blank_curvature = Partial(Dense.blank)
+    else:
+        blank_curvature = Partial(Sparse.blank, as_sparsity(solver.sparsity, objective))
+    return Problem(
+        objective,
+        box,
+        blank_curvature,
+        gtol=None if solver.gtol is None else inputs.as_scalar(solver.gtol, layout.dtype),
+        max_steps=inputs.as_scalar(solver.max_steps, np.int32),
+        rule=_RULES[solver.method],
+        history=(int(solver.max_steps) + 1, solver.history == "full") if solver.history else None,
+        progress=solver.progress,
+    )
+
+
+def minimize(
+    fun: Callable[..., Any],
+    x0: Any,
+    args: Any = (),
+    *,
+    method: Method = "auto",
+    gtol: float | Array | None = None,
+    max_steps: int | Array = 1000,
+    bounds: Any = None,
+    sparsity: Any = None,
+    has_aux: bool = False,
+    history: bool | Literal["full"] = False,
+    progress: bool = False,
+    max_hessian_bytes: float = MAX_HESSIAN_BYTES,
+) -> Result:
+    """Find a local minimum of a smooth function.
+
+    By default the solve goes on until the gradient is lost in the rounding of its dtype. It
+    succeeds only if the curvature there, or f itself along flat directions, shows a minimum.
+    It works under `jit` and `vmap`, and its result has derivatives with respect to `args`,
+    `bounds` and whatever `fun` closes over. They are NaN if the solve fails.
+
+    Args:
+        fun: `fun(x, *args)`, which returns a real scalar.
+        x0: The start: a pytree of float32 or float64 arrays. A list or tuple of plain numbers
+            counts as one array.
+        args: Further arguments of `fun`. New arrays and floats here reuse the compiled solver.
+        method: The step rule. `"auto"` is `"block"`. `"sequential"` admits one variable at a
+            time. `"published"` is the source's rule, which has no step control.
+        gtol: If given, stop once no entry of the projected gradient exceeds it. The curvature is
+            still checked.
+        max_steps: The most steps to try, rejected ones included.
+        bounds: `(lower, upper)`, each a scalar or a pytree like `x0`, with an infinity or `None`
+            for no bound. `fun` is never called outside them.
+        sparsity: The Hessian's pattern: a SciPy or BCOO matrix, the result of `hessian_sparsity`,
+            or `"auto"`. Needs the `sparse` extra.
+        has_aux: Whether `fun` returns `(value, aux)`.
+        history: `True` records each step; `"full"` adds the iterates and quiescent sets.
+        progress: Whether to draw a progress bar on standard error.
+        max_hessian_bytes: A larger dense Hessian is refused. A solve holds several copies.
+
+    Returns:
+        A `Result`. Check its `success`, or call its `raise_if_failed`.
+
+    Examples:
+        >>> import optiq_optax as oq
+        >>> def rosenbrock(x):
+        ...     return (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+        >>> result = oq.minimize(rosenbrock, [-1.2, 1.0])
+        >>> print(result.success, result.x.round(3))
+        True [1. 1.]
+
+    References:
+        Agarwal, Pileggi and Rohrer, "Second-Order Optimization via Quiescence",
+        arXiv:2410.08033, 2024.
+    """
+    solver = OptiQ(
+        method=method,
+        gtol=gtol,
+        max_steps=max_steps,
+        bounds=bounds,
+        sparsity=sparsity,
+        has_aux=has_aux,
+        history=history,
+        progress=progress,
+        max_hessian_bytes=max_hessian_bytes,
+    )
+    return solver.run(fun, x0, args)
+
+
+def hessian_sparsity(
+    fun: Callable[..., Any], x0: Any, args: Any = (), *, has_aux: bool = False
+) -> Sparsity:
+    """Detect and analyse the pattern of the Hessian of `fun(x, *args)`, for `minimize`.
+
+    The pattern holds for every x and all float data of the same shapes. It does depend on integer
+    data, such as an edge list. Needs the `sparse` extra.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optiq_optax as oq
+        >>> oq.hessian_sparsity(lambda x: jnp.sum(jnp.diff(x) ** 4), jnp.zeros(100))
+        Sparsity(shape=(100, 100), nnz=298, num_colours=3)
+    """
+    return detect(trace(fun, inputs.as_start(x0), inputs.as_args(args), has_aux))

@@ -1,0 +1,75 @@
+"""`upgrade_state`: checkpoints from earlier releases, in today's layout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optiq_optax._optiq.core.state import Memory
+from optiq_optax._optiq.rules.rule import FRESH
+
+# Up to this many variables, the default rule of the first format kept a radius, not a damping.
+_RADIUS_UP_TO = 4
+
+
+def upgrade_state(saved: Any, like: Any) -> Any:
+    """Turn optimiser state that an earlier release saved into today's.
+
+    State whose layout has not changed comes back as it was saved, so this is safe on any
+    checkpoint.
+
+    Args:
+        saved: The checkpoint as Orbax restores it with no target: nested dicts and lists.
+        like: `opt.init(params)`, or whichever pytree around it was saved, such as a `TrainState`.
+
+    Returns:
+        The saved state, with the structure, dtypes and sharding of `like`.
+
+    Raises:
+        ValueError: If `saved` lacks part of `like`, or a shape differs.
+    """
+
+    def restore(path: tuple, node: Any) -> Any:
+        found = saved
+        for depth in range(len(path)):
+            found = _child(found, path[: depth + 1])
+        if not isinstance(node, Memory):
+            return _conform(found, node, path)
+        fields = found._asdict() if hasattr(found, "_asdict") else dict(found)
+        if "span" in fields:
+            fields |= {"start_size": fields["span"], "start_value": fields["origin_value"]}
+            fields |= {"fading": 0}
+            fields |= {"control": FRESH} if np.size(fields["span"]) <= _RADIUS_UP_TO else {}
+        return Memory(**upgrade_state(fields, node._asdict()))
+
+    return jax.tree.map_with_path(restore, like, is_leaf=lambda node: isinstance(node, Memory))
+
+
+def _child(node: Any, path: tuple) -> Any:
+    """What the last key of `path` names in `node`. Orbax may have turned the key into text."""
+    name = jax.tree_util.keystr(path[-1:], simple=True)
+    if hasattr(node, "_asdict"):
+        node = node._asdict()
+    elif isinstance(node, list | tuple):
+        node = dict(enumerate(node))
+    children = {str(key): child for key, child in node.items()} if isinstance(node, Mapping) else {}
+    if name not in children:
+        raise ValueError(
+            f"The saved state has no {jax.tree_util.keystr(path)}. Pass as `like` the same pytree "
+            "that was saved, from an optimiser with the same settings."
+        )
+    return children[name]
+
+
+def _conform(value: Any, like: Any, path: tuple) -> Any:
+    if np.shape(value) != np.shape(like):
+        raise ValueError(
+            f"The saved {jax.tree_util.keystr(path)} has shape {np.shape(value)}, but `like` has "
+            f"{np.shape(like)}. Was it saved for other parameters, or by another optimiser?"
+        )
+    if not isinstance(like, jax.Array):
+        return value
+    value = jnp.asarray(value, like.dtype)
+    return jax.device_put(value, like.sharding) if like.committed else value

@@ -1,0 +1,1 @@
+"""The step rules: from a quadratic model to a step."""

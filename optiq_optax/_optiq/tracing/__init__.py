@@ -1,0 +1,1 @@
+"""How the objective is traced, and how a solve is compiled."""
