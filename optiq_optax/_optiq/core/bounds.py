@@ -24,6 +24,9 @@ class Box(NamedTuple):
     upper: Array
 
 
+OPEN = -np.inf, np.inf
+
+
 def project(box: Box | None, x: Array) -> Array:
     """The nearest point inside the box."""
     return x if box is None else jnp.clip(x, box.lower, box.upper)
@@ -66,7 +69,6 @@ def propose(
     model: Model,
     control: Array,
     rule: Callable[[Model, Array], Proposal],
-    blank: Callable[[], Proposal],
 ) -> Proposal:
     """The rule's step. Variables that it takes past a bound stop there, and the rest adjust."""
     if box is None:
@@ -92,5 +94,6 @@ def propose(
         return _Round(last.tried + 1, free, jnp.where(free, 0, step), blocked.any(), *best)
 
     zero = jnp.zeros_like(x)
-    first = _Round(np.int32(0), model.free, zero, np.bool_(True), blank(), control)
+    blank = Proposal(zero, model.free, model.curvature.empty_factor(), control, control)
+    first = _Round(np.int32(0), model.free, zero, np.True_, blank, control)
     return lax.while_loop(lambda r: r.again & (r.tried < _ROUNDS), solve, first).best

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,7 +17,8 @@ from optiq_optax._optiq.rules.rule import Model, Proposal
 # A block is soft if its least curvature, relative to its diagonal, is below this many eps. Its
 # entries then give that direction two digits at best.
 _SOFT = 128.0
-# A direction is flat if crossing it would change f by less than this many times its rounding.
+# A survey takes a direction for flat if crossing it changes f by less than this many times the
+# level of its stage.
 _FLAT = 32.0
 
 
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
     Attributes:
         reach: The part of the box that the step may use.
-        damping: What a survey adds to the diagonal. It outweighs the curvature of flat directions.
+        inertia: Outside `STEP`, what the damping multiplies.
         predicted: How far the model says that f will fall.
         softest: The direction of least curvature, by one inverse iteration on `push`.
         soft: The factored block if it is soft, and else no variables.
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     model: Model
     rounding: Rounding
     reach: bounds.Box | None
-    damping: Array
+    inertia: Array
     proposal: Proposal
     predicted: Array
     push: Array
@@ -44,53 +44,57 @@ class Plan(NamedTuple):
     soft: Array
 
 
-def make(problem: Problem, state: State) -> Plan:
-    model, noise = rounding.build(problem, state.point, state.curvature, state.memory.start_size)
-    model = model._replace(free=model.free & (state.stage != Stage.START))
-    stepping, testing = state.stage <= Stage.STEP, state.stage == Stage.TEST
-    gain = jnp.abs(state.memory.start_value - state.point.value)
-    levels = problem.eps * gain, noise.value, gain + noise.value, noise.worst_value
-    flat = _FLAT * lax.select_n(jnp.maximum(state.stage - Stage.LOOK_AHEAD, 0), *levels)
-    tiny = float(jnp.finfo(flat.dtype).tiny) / problem.eps
-    damping = jnp.maximum(flat / noise.size**2, tiny) + 4 * problem.eps**2 * model.weights
-    inertia = lax.select(testing, model.weights, damping) if problem.surveys else model.weights
-    control = jnp.where(testing, block.least_damping(flat), 1).astype(flat.dtype)
-    control = lax.select(stepping, state.memory.control, control)
-
-    def rule(model: Model, control: Array) -> Proposal:
-        implicit = inertia, jnp.full_like(inertia, jnp.inf), control
-        if problem.rule == block.BLOCK:  # One factorisation serves every stage.
-            return block.implicit_step(model, *select(stepping, block.flow(model, control), implicit))
-        return lax.cond(
+def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
+    stepping = state.stage <= Stage.STEP
+    inertia, control = (
+        model.weights,
+        lax.select(
             stepping,
-            lambda: _with(problem.rule.propose(model, control, state.memory.quiescent)),
-            lambda: _with(block.implicit_step(model, *implicit)),
+            state.memory.control,
+            jnp.full_like(noise.value, block.least_damping(noise.value)),
+        ),
+    )
+    reach = limits = bounds.within_reach(problem.box, model.x, noise.size)
+    if problem.surveys:
+        surveying = state.stage > Stage.TEST
+        inertia = lax.select(surveying, _flat_inertia(problem, state, model, noise), inertia)
+        control = jnp.where(surveying, 1, control)
+        if reach is not None:  # A survey wants the factor of every free variable.
+            lower, upper = (
+                jnp.where(surveying, end, side)
+                for end, side in zip(bounds.OPEN, reach, strict=True)
+            )
+            limits = bounds.Box(lower, upper)
+
+    def propose(model: Model, control: Array) -> Proposal:
+        implicit = inertia, jnp.full_like(inertia, jnp.inf), control
+        if problem.rule == block.BLOCK:  # One factorisation is compiled for every stage.
+            flow = block.flow(model, control)
+            return block.implicit_step(model, *select(stepping, flow, implicit))
+        return lax.cond(
+            state.stage == Stage.STEP,
+            lambda: problem.rule.propose(model, control, state.memory.quiescent),
+            lambda: block.implicit_step(model, *implicit),
         )
 
-    def blank() -> Proposal:
-        factor = model.curvature.empty_factor()
-        proposal = Proposal(model.grad, model.free, factor, control, control)
-        return proposal if problem.rule == block.BLOCK else _with(proposal)
-
-    def _with(proposal: Proposal) -> Proposal:
-        factor = proposal.factor
-        if problem.rule.controlled and hasattr(factor, "inverse_root"):
-            return proposal._replace(factor=factor.inverse_root())
-        return proposal
-
-    reach = bounds.within_reach(problem.box, model.x, noise.size)
-    used = None
-    if reach is not None:
-        open_box = jnp.full_like(model.x, -jnp.inf), jnp.full_like(model.x, jnp.inf)
-        used = select(state.stage <= Stage.TEST, reach, bounds.Box(*open_box))
-    proposal = bounds.propose(used, model, control, rule, blank)
+    proposal = bounds.propose(limits, model, control, propose)
     push, softest, soft = softest_direction(model, proposal.factor, problem.eps)
     # The entries of a soft block lose its curvature. A Newton step gains half of its slope.
-    predicted = lax.select(
-        soft, -0.5 * dot(model.grad, proposal.step), model.decrease(proposal.step)
+    step = proposal.step
+    predicted = -dot(
+        step, model.grad + 0.5 * lax.select(soft, -model.grad, model.curvature.multiply(step))
     )
     soft &= proposal.quiescent
-    return Plan(model, noise, reach, damping, proposal, predicted, push, softest, soft)
+    return Plan(model, noise, reach, inertia, proposal, predicted, push, softest, soft)
+
+
+def _flat_inertia(problem: Problem, state: State, model: Model, noise: Rounding) -> Array:
+    """Added to the Hessian, it outweighs the curvature of the directions that count as flat."""
+    eps, gain = problem.eps, jnp.abs(state.gain)
+    levels = eps * gain, noise.value, gain + noise.value, noise.worst_value  # In order of stage.
+    level = lax.select_n(jnp.maximum(state.stage - Stage.LOOK_AHEAD, 0), *levels)
+    least = 4 * eps**2 * model.weights + rounding.underflow(level, eps)
+    return _FLAT * level / noise.size**2 + least
 
 
 def softest_direction(model: Model, factor: Factor, eps: float) -> tuple[Array, Array, Array]:
@@ -98,4 +102,4 @@ def softest_direction(model: Model, factor: Factor, eps: float) -> tuple[Array, 
     own = jnp.abs(model.curvature.diagonal())
     push = jnp.where(model.free, generic_vector(own) * lax.sqrt(own), 0)
     response = factor.solve(push)
-    return push, response, dot(push, response) < _SOFT * eps * dot(own * response, response)
+    return push, response, dot(push - _SOFT * eps * own * response, response) < 0

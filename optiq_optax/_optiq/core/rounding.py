@@ -13,6 +13,8 @@ from optiq_optax._optiq.rules.rule import Model
 
 # How many units in the last place an ordinary floating-point computation is taken to lose.
 ULPS = 8.0
+# Values of f within this many times its measured rounding are level.
+LEVEL = 16.0
 # Where f is all but linear in a variable, its weight lets a unit step be this many times its size.
 _LINEAR_REACH = 10.0
 # A variable that has shrunk to this share of its start is as good as zero.
@@ -47,13 +49,28 @@ class Rounding(NamedTuple):
         return jnp.any(jnp.abs(step) > self.size / 64)
 
 
+def sizes(x: Array, start_size: Array) -> Array:
+    """A variable that has only ever been 0 shows no unit, and gets 1."""
+    span = jnp.maximum(jnp.abs(x), start_size)
+    return jnp.where(span > 0, span, 1)
+
+
+def reach(move: Array, size: Array) -> Array:
+    """The largest move of any variable, as a share of its size."""
+    return jnp.max(jnp.abs(move) / size)
+
+
+def underflow(like: Array, eps: float) -> float:
+    """Smaller numbers have lost digits."""
+    return float(jnp.finfo(like.dtype).tiny) / eps
+
+
 def build(
     problem: Problem, point: Point, curvature: Curvature, start_size: Array
 ) -> tuple[Model, Rounding]:
-    eps, tiny = problem.eps, float(jnp.finfo(point.x.dtype).tiny)
+    eps, tiny = problem.eps, underflow(point.x, problem.eps)
     x, value, own = jnp.abs(point.x), jnp.abs(point.value), jnp.abs(curvature.diagonal())
-    span = jnp.maximum(x, start_size)
-    size = jnp.where(span > 0, span, 1)
+    span, size = jnp.maximum(x, start_size), sizes(x, start_size)
     slope = jnp.abs(point.grad)
     slope = jnp.where(own == 0, slope + eps**0.5 * value / size, jnp.where(span > 0, slope, 0))
     slope /= _LINEAR_REACH * size
@@ -63,10 +80,10 @@ def build(
     terms = curvature.magnitude(x)
     energy = dot(x, terms)
     # A variable that tends to zero has ever finer rounding. These set where to stop.
-    floor = _ZERO * span + (eps**2 * lax.sqrt(energy) + (tiny / eps) ** 0.5) * lax.rsqrt(weights)
+    floor = _ZERO * span + (eps**2 * lax.sqrt(energy) + tiny**0.5) * lax.rsqrt(weights)
     resolution = 2 * eps * jnp.maximum(x, terms / weights) + floor
     noise = ULPS * eps * (terms + lax.sqrt(own) * lax.sqrt(value)) + weights * floor
-    noise += eps * value / (16 * size) + tiny / eps
+    noise += eps * value / (16 * size) + tiny
     typical = eps * (ULPS * value + lax.sqrt(value) * lax.sqrt(energy) / 4)
     typical += dot(own * resolution, resolution)
     worst = typical + ULPS * eps * (energy + dot(own * span, span))
@@ -74,7 +91,9 @@ def build(
     near = 2 * eps * x + floor + eps * jnp.fmin(size, value / jnp.abs(point.grad))
     free = ~bounds.held(problem.box, point.x, point.grad, near, noise)
     model = Model(jnp.where(free, point.grad, 0), curvature, free, weights, point.x)
-    return model, Rounding(size, resolution, noise, typical, worst, jnp.all(jnp.abs(model.grad) <= 16 * noise))
+    return model, Rounding(
+        size, resolution, noise, typical, worst, jnp.all(jnp.abs(model.grad) <= 16 * noise)
+    )
 
 
 def along(grad: Array, move: Array) -> Array:
@@ -98,6 +117,8 @@ def decrease(start: Point, end: Point, expected: Array, rounding: Rounding, eps:
     trusted = (jnp.abs(by_value - by_slope) <= allowed) & lax.is_finite(end.value)
     # Rounding in the gradient would drive x ever further along a line of minima.
     unconfirmed = rounding.stationary & rounding.is_long(end.x - start.x)
-    unconfirmed &= (jnp.maximum(4 * jnp.abs(by_value - by_slope), rounding.value) > by_slope) & lax.is_finite(end.value)
+    unconfirmed &= (
+        jnp.maximum(4 * jnp.abs(by_value - by_slope), rounding.value) > by_slope
+    ) & lax.is_finite(end.value)
     fall = lax.select(trusted, by_slope, by_value)
     return lax.select(unconfirmed, jnp.minimum(fall, 0), fall)

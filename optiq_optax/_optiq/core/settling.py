@@ -82,8 +82,33 @@ def advance(
     Returns:
         The new state, the next target, and whether to try it.
     """
-    model, proposal, noise = plan.model, plan.proposal, plan.rounding
+    x, noise = state.point.x, plan.rounding
     decrease = rounding.decrease(last.point, tried, last.expected, noise, problem.eps)
+    fails = ~lax.is_finite(tried.value) & (last.retreats < _RETREATS)
+    # The last resort before a verdict is a line search along the Newton step.
+    fails |= (state.stage == Stage.TEST) & ~(decrease > 0) & (last.expected > noise.value)
+    fails &= (last.count == 0) & lax.is_finite(state.point.value) & ~noise.hides(tried.x - x)
+
+    def retreat() -> tuple[Settling, Array, Array]:
+        share = jnp.where(last.retreats == 0, _SHORT, 1 / 3).astype(x.dtype)
+        again = last._replace(expected=share * last.expected, retreats=last.retreats + 1)
+        return again, x + share * (tried.x - x), np.True_
+
+    return lax.cond(
+        fails, retreat, lambda: _move(problem, state, plan, last, tried, solved, decrease)
+    )
+
+
+def _move(
+    problem: Problem,
+    state: State,
+    plan: Plan,
+    last: Settling,
+    tried: Point,
+    solved: Array,
+    decrease: Array,
+) -> tuple[Settling, Array, Array]:
+    model, proposal, noise = plan.model, plan.proposal, plan.rounding
     is_step = last.count == 0
     keep = is_step | (decrease > 0)
 
@@ -126,12 +151,4 @@ def advance(
         last.pairs, jnp.stack([moved, update]), 2 * last.count, 0, allow_negative_indices=False
     )
     new = Settling(point, total, expected, correction, pairs, left, last.count + 1, last.retreats)
-    target = bounds.project(plan.reach, point.x - shrink * correction)
-    retreat = ~lax.is_finite(tried.value) & (last.retreats < _RETREATS)
-    # The last resort before a verdict is a line search along the Newton step.
-    retreat |= (state.stage == Stage.TEST) & ~(decrease > 0) & (last.expected > noise.value)
-    retreat &= is_step & lax.is_finite(state.point.value) & ~noise.hides(tried.x - model.x)
-    share = jnp.where(last.retreats == 0, _SHORT, 1 / 3).astype(moved.dtype)
-    again = last._replace(expected=share * last.expected, retreats=last.retreats + 1)
-    nearer = model.x + share * (tried.x - model.x)
-    return select(retreat, (again, nearer, np.True_), (new, target, go_on))
+    return new, bounds.project(plan.reach, point.x - shrink * correction), go_on

@@ -34,7 +34,7 @@ class Memory(NamedTuple):
         quiescent: The quiescent set.
         control: The rule's trust radius or damping.
         start_size: |x| at the start. For a variable that started at 0, a share of its first move.
-        start_value: f at the start.
+        start_value: f at the start, and infinite before.
         fading: How many steps running have been long, and gained too little for f to show.
     """
 
@@ -47,7 +47,9 @@ class Memory(NamedTuple):
     @classmethod
     def blank(cls, x: Array, xp: Any = jnp) -> "Memory":
         scalar = functools.partial(xp.asarray, dtype=x.dtype)
-        return cls(xp.zeros(x.size, bool), scalar(FRESH), xp.zeros_like(x), scalar(0), xp.int32(0))
+        return cls(
+            xp.zeros(x.size, bool), scalar(FRESH), xp.zeros_like(x), scalar(xp.inf), xp.int32(0)
+        )
 
 
 class Restart(NamedTuple):
@@ -56,14 +58,14 @@ class Restart(NamedTuple):
     Attributes:
         remaining: How many have yet to end: 2, 1, or 0 when there are none.
         noise: The measured rounding of f at `best`.
-        deadline: The step at which the present one is given up.
+        began: The step at which the present one began.
         verdict: The status of `best`, if none finds a lower point.
     """
 
     remaining: Array
     offset: Array
     noise: Array
-    deadline: Array
+    began: Array
     verdict: Array
 
 
@@ -90,6 +92,11 @@ class State(NamedTuple):
     num_hessians: Array
     num_grads: Array
     history: History | None
+
+    @property
+    def gain(self) -> Array:
+        """How far f has fallen since the start."""
+        return self.memory.start_value - self.best.value
 
     @classmethod
     def at(cls, problem: Problem, x: Array, xp: Any = jnp) -> "State":

@@ -6,15 +6,14 @@ The manual's page on termination states these rules. `survey` takes the points t
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import dot, first_case, generic_vector
-from optiq_optax._optiq.core import settling
+from optiq_optax._optiq.core import rounding, settling
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.settling import Settling
-from optiq_optax._optiq.core.state import State
+from optiq_optax._optiq.core.state import Memory, Stage, State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.rules import block
 
@@ -45,14 +44,38 @@ def lost(plan: Plan, settled: Settling, accepted: Array) -> Array:
     return failed & (plan.predicted <= plan.rounding.value) & plan.rounding.stationary
 
 
+def fades(problem: Problem, state: State, plan: Plan, settled: Settling) -> Array:
+    """Whether the step was long but gained next to nothing, as on the way to an asymptote."""
+    eps, point = problem.eps, state.point
+    unseen = eps * (64 * jnp.abs(point.value) + eps * state.gain)
+    drifts = plan.rounding.stationary & (state.num_steps % 32 >= 30)
+    return drifts | ((plan.predicted < unseen) & plan.rounding.is_long(settled.point.x - point.x))
+
+
+def next_stage(problem: Problem, state: State, memory: Memory) -> Array:
+    """What follows a step that has not stalled."""
+    due = (memory.fading >= 2) & (state.restart.remaining == 0) & (problem.gtol is None)
+    return first_case((due, Stage.LOOK_AHEAD), otherwise=Stage.STEP)
+
+
+def overflow(state: State) -> Array:
+    """The status once x or -f has grown so large that the next step could overflow."""
+    point, memory = state.point, state.memory
+    largest = float(jnp.finfo(point.x.dtype).max)
+    overflows = jnp.any(jnp.abs(point.x) > jnp.maximum(largest**0.48, 1e3 * memory.start_size))
+    overflows |= point.value < jnp.minimum(-(largest**0.75), 1e3 * memory.start_value)
+    faded = jnp.abs(rounding.along(point.grad, point.x)) < 1e-6 * state.gain
+    cause = first_case((faded, Status.ASYMPTOTE), otherwise=Status.UNBOUNDED)
+    return lax.select(overflows, cause, state.status)
+
+
 def singularity(problem: Problem, state: State, plan: Plan, settled: Settling) -> Array:
     """The status if f is concave and ever steeper towards the edge of its domain."""
     concave, slope = -plan.model.curvature.diagonal(), jnp.abs(plan.model.grad)
     near = slope < concave * (problem.eps**1.5 * plan.rounding.size + 16 * plan.rounding.x)
     near &= (slope > 0) & (settled.retreats > 1)
-    gain = state.memory.start_value - state.point.value
     return first_case(
-        (jnp.any(near & (1e3 * slope * (slope / concave) > gain)), Status.UNBOUNDED),
+        (jnp.any(near & (1e3 * slope * (slope / concave) > state.gain)), Status.UNBOUNDED),
         (jnp.any(near), Status.NONFINITE),
         otherwise=Status.RUNNING,
     )
@@ -61,7 +84,9 @@ def singularity(problem: Problem, state: State, plan: Plan, settled: Settling) -
 def gains(plan: Plan, settled: Settling) -> Array:
     """Whether a Newton step did more than rounding could."""
     contracted = settled.left < 2 * _CONTRACTION * plan.predicted
-    return settled.decrease > jnp.where(contracted & (settled.retreats == 0), 0, plan.rounding.value)
+    return settled.decrease > jnp.where(
+        contracted & (settled.retreats == 0), 0, plan.rounding.value
+    )
 
 
 class Probe(NamedTuple):
@@ -70,7 +95,7 @@ class Probe(NamedTuple):
     offset: Array
     force: Array
     holds: Array
-    count: Array
+    side: Array
 
 
 def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
@@ -79,8 +104,10 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     own, moving = model.curvature.diagonal(), plan.proposal.quiescent
     everyone = jnp.where(moving, generic_vector(own) * lax.rsqrt(own), 0)
     pull = model.curvature.multiply(everyone)
-    floor = dot(own * plan.rounding.x, plan.rounding.x) / 16 + problem.eps**2 * jnp.abs(state.point.value)
-    tiny = float(jnp.finfo(own.dtype).tiny) / problem.eps
+    floor = dot(own * plan.rounding.x, plan.rounding.x) / 16 + problem.eps**2 * jnp.abs(
+        state.point.value
+    )
+    tiny = rounding.underflow(own, problem.eps)
     length = lax.sqrt(2 * jnp.abs(plan.predicted) + floor + tiny)
     a, b = length * lax.rsqrt(dot(everyone, pull)), length * lax.rsqrt(dot(plan.push, plan.softest))
     offset, force = a * everyone + b * plan.softest, a * pull + b * plan.push
@@ -89,19 +116,23 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     force = jnp.where(moving, _PROBE_DISTANCE * (force - side * model.grad), 0)
     definite = plan.proposal.control <= block.least_damping(own)
     definite &= jnp.all((moving & (own > 0)) | ~model.free)
-    return Probe(offset, force, definite, np.int32(0))
+    return Probe(offset, force, definite, own.dtype.type(1))
 
 
-def advance_probe(state: State, plan: Plan, last: Probe, tried: Point, solved: Array) -> Probe:
+def advance_probe(plan: Plan, last: Probe, tried: Point, solved: Array) -> Probe:
     """Take in the point `tried`, whose gradient the factor turns into `solved`."""
-    side = jnp.where(last.count == 0, 1, -1).astype(solved.dtype)
+    side = last.side
     miss = settling.residual(plan, tried) - plan.model.grad - side * last.force
     error = dot(miss, solved + plan.proposal.step - side * last.offset)
-    holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(last.force, last.offset)) & lax.is_finite(tried.value)
-    return last._replace(holds=last.holds & holds, count=last.count + 1)
+    holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(last.force, last.offset)) & lax.is_finite(
+        tried.value
+    )
+    return last._replace(holds=last.holds & holds, side=-side)
 
 
-def is_regular(problem: Problem, state: State, plan: Plan, settled: Settling, probe: Probe) -> Array:
+def is_regular(
+    problem: Problem, state: State, plan: Plan, settled: Settling, probe: Probe
+) -> Array:
     """Whether the model holds at a distance, so that what spoils the Newton step is rounding.
 
     A kink spoils it too, but leaves a decrease that f could show.

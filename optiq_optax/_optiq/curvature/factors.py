@@ -29,13 +29,6 @@ class Elimination(NamedTuple):
         schur, motion = _subtract_column(self.schur, self.motion, index, wanted & ~eliminated)
         return Elimination(schur, motion, eliminated)
 
-    def factor(self) -> "InverseRoot":
-        """The factor of the eliminated block."""
-        pivots = diagonal(self.schur)
-        usable = self.eliminated & (pivots > 0)
-        root = jnp.where(usable[None, :], self.motion * lax.rsqrt(pivots)[None, :], 0)
-        return InverseRoot(root, jnp.all(usable == self.eliminated))
-
 
 def _subtract_column(schur: Array, motion: Array, index: Array, rest: Array) -> tuple[Array, Array]:
     """Clear row `index` of the columns in the mask `rest`."""
@@ -91,8 +84,3 @@ class Cholesky(NamedTuple):
         solved = jax.scipy.linalg.cho_solve((self.upper.T, True), rhs)
         solved = lax.cond(self.rebased, lambda: matvec(self.basis, solved), lambda: solved)
         return jnp.where(self.block, solved, 0)
-
-    def inverse_root(self) -> InverseRoot:
-        basis = jnp.where(self.rebased, self.basis.T, jnp.diag(self.block.astype(self.upper.dtype)))
-        inverse = jax.scipy.linalg.solve_triangular(self.upper.T, basis, lower=True)
-        return InverseRoot(inverse.T, self.ok)

@@ -108,6 +108,7 @@ class OptiQ:
         """Solve to the end. See `minimize`."""
         x0 = inputs.as_start(x0)
         return driver.solve(problem_for(self, fun, x0, args), x0)
+
     def init(self, fun: Callable[..., Any], x0: Any, args: Any = ()) -> OptiQState:
         """The state at `x0`."""
         x0 = inputs.as_start(x0)

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from optiq_optax._optiq.arrays import diagonal, dot, matvec, norm
 from optiq_optax._optiq.curvature.dense import Dense
-from optiq_optax._optiq.curvature.factors import Cholesky, Elimination, InverseRoot
+from optiq_optax._optiq.curvature.factors import Elimination
 from optiq_optax._optiq.rules.rule import ACCEPTABLE, EXACT, GOOD, POOR, Model, Proposal, Rule
 
 # A quiescent variable is released when its gradient passes this share of the largest.
@@ -110,8 +110,8 @@ def propose(model: Model, radius: Array, quiescent: Array) -> Proposal:
     radius = jnp.where(radius > 0, radius, jnp.where(factor.ok, 1e3, 1) * slope)
 
     def all_quiescent() -> Proposal:
-        root = factor.inverse_root() if isinstance(factor, Cholesky) else factor
-        return Proposal(newton, model.free, root, jnp.where(length > 0, length / slope, 0), radius)
+        time_step = jnp.where(length > 0, length / slope, 0)
+        return Proposal(newton, model.free, factor, time_step, radius)
 
     def follow_flow() -> Proposal:
         path = lax.while_loop(
@@ -119,9 +119,9 @@ def propose(model: Model, radius: Array, quiescent: Array) -> Proposal:
             lambda path: segment(model, radius, path),
             start_path(model, release(model.grad / scale, quiescent))._replace(done=fits),
         )
-        root, ok = path.blocks.factor()
-        block = InverseRoot(root / scale[:, None], ok)
-        return Proposal(path.step / scale, path.blocks.eliminated, block, path.elapsed, radius)
+        admitted = path.blocks.eliminated
+        block = model.curvature.factor(admitted, flat)
+        return Proposal(path.step / scale, admitted, block, path.elapsed, radius)
 
     fits = factor.ok & (length <= radius)
     return lax.cond(fits, all_quiescent, follow_flow)

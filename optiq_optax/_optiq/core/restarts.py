@@ -1,0 +1,72 @@
+"""The last test of a flat point: start again on each side of it, and take ordinary steps."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import first_case
+from optiq_optax._optiq.core.problem import Problem
+from optiq_optax._optiq.core.rounding import LEVEL, reach, sizes
+from optiq_optax._optiq.core.state import Restart, Stage, State
+from optiq_optax._optiq.core.status import Status
+
+# A restart begins this share of the variables' size away,
+DISTANCE = 1 / 16
+# has come back once it is this share as far,
+_RETURNED = 1 / 8
+# and is given up after so many steps. Both then fit in one update of `optiq`.
+_MAX_STEPS = 45
+
+
+def origin(state: State) -> Array:
+    """Where the `START` stage evaluates f."""
+    remaining, offset = state.restart.remaining, state.restart.offset
+    return state.point.x + jnp.where(remaining == 2, offset, jnp.where(remaining == 1, -offset, 0))
+
+
+def follow(problem: Problem, old: State, state: State, planned: Restart, active: Array) -> State:
+    """Begin the `planned` restarts if the last survey asks for them, or judge the present one."""
+
+    def begin() -> State:
+        return state._replace(best=state.point, restart=planned)
+
+    def judge() -> State:
+        restart, point, best = state.restart, state.point, state.best
+        rise, away, noise = point.value - best.value, point.x - best.x, restart.noise
+        if problem.gtol is not None:
+            noise += problem.gtol * jnp.sum(jnp.abs(away))
+        higher = rise > LEVEL * noise + problem.eps**2 * state.gain
+        returned = reach(away, sizes(best.x, state.memory.start_size)) < _RETURNED * DISTANCE
+        other_minimum, late = (
+            state.status == Status.CONVERGED,
+            state.num_steps >= restart.began + _MAX_STEPS,
+        )
+        confirms = returned | other_minimum | ~lax.is_finite(point.value)
+        stalled = (state.stage > Stage.TEST) | ((state.stage == Stage.TEST) & ~higher)
+        ended = confirms | stalled | late
+
+        # One that is stuck higher up shows a valley whose slope the steps cannot follow.
+        verdict = first_case(
+            (higher & ~confirms, Status.ILL_CONDITIONED), otherwise=restart.verdict
+        )
+        left = restart.remaining - 1
+        following = state._replace(
+            point=best,
+            moved=left == 0,
+            stage=np.int32(Stage.START),
+            status=first_case((left == 0, verdict), otherwise=Status.RUNNING),
+            restart=restart._replace(remaining=left, verdict=verdict, began=state.num_steps),
+        )
+        lower = state._replace(best=point, restart=restart._replace(remaining=np.int32(0)))
+        index = first_case(
+            (rise < -noise, 0), (ended & (state.status != Status.MAX_STEPS), 1), otherwise=2
+        )
+        return lax.switch(index, [lambda: lower, lambda: following, lambda: state])
+
+    begins = (
+        (old.stage == Stage.RESTART)
+        & (state.stage == Stage.START)
+        & (state.status == Status.RUNNING)
+    )
+    index = first_case((~active, 0), (old.restart.remaining > 0, 1), (begins, 2), otherwise=0)
+    return lax.switch(index, [lambda: state, judge, begin])

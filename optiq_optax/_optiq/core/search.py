@@ -1,0 +1,99 @@
+"""The loop that evaluates f: it settles a step, probes a minimum, or surveys a point."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optiq_optax._optiq.core import bounds, restarts, settling, survey, termination
+from optiq_optax._optiq.core.plan import Plan
+from optiq_optax._optiq.core.problem import Problem
+from optiq_optax._optiq.core.settling import Settling
+from optiq_optax._optiq.core.state import Stage, State
+from optiq_optax._optiq.core.survey import Survey
+from optiq_optax._optiq.core.termination import Probe
+from optiq_optax._optiq.tracing import cpu
+
+
+class Search(NamedTuple):
+    """f is evaluated at `target` for as long as the search should `go_on`.
+
+    Attributes:
+        probing: Whether the `TEST` stage has passed from its Newton step to its probe.
+    """
+
+    target: Array
+    go_on: Array
+    num_grads: Array
+    probing: Array
+    settling: Settling
+    probe: Probe
+    survey: Survey | None
+
+
+def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Search:
+    x, stage = state.point.x, state.stage
+    steps = termination.worth_trying(problem, state, plan)
+    if not problem.rule.controlled:  # A short time step is worth it if it admits a variable.
+        steps |= (stage == Stage.STEP) & jnp.any(plan.proposal.quiescent > state.memory.quiescent)
+    probe = termination.start_probe(problem, state, plan)
+    probing = (stage == Stage.TEST) & ~steps & probe.holds
+
+    def step() -> tuple[Array, Array]:
+        target = bounds.project(plan.reach, x + plan.proposal.step)
+        return lax.select(probing, x + probe.offset, target), steps | probing
+
+    targets = [lambda: (restarts.origin(state) if problem.surveys else x, np.True_), step]
+    surveyed = None
+    if problem.surveys:
+        surveyed = survey.start(problem, state, plan, stage > Stage.TEST)
+        targets.append(lambda: (survey.target(state, plan, surveyed), np.True_))
+    target, go_on = lax.switch(stage - (stage >= Stage.TEST).astype(stage.dtype), targets)
+    settled = settling.start(problem, state, plan)
+    return Search(target, wanted & go_on, np.int32(0), probing, settled, probe, surveyed)
+
+
+def run(problem: Problem, state: State, plan: Plan, search: Search) -> Search:
+    def evaluate(search: Search) -> Search:
+        x = search.target  # Every evaluation is here, so none is outside the bounds.
+        x = x if problem.box is None else bounds.project(problem.box, jnp.nan_to_num(x))
+        value, grad = jax.value_and_grad(problem.objective)(x)
+        return cpu.kernel(_advance, problem, state, plan, search, x, value, grad)
+
+    return lax.while_loop(lambda search: search.go_on, evaluate, search)
+
+
+def _advance(
+    problem: Problem, state: State, plan: Plan, search: Search, x: Array, value: Array, grad: Array
+) -> Search:
+    tried, here, testing = problem.point(x, value, grad), state.point.x, state.stage == Stage.TEST
+    search = search._replace(num_grads=search.num_grads + 1)
+    solved = plan.proposal.factor.solve(settling.residual(plan, tried))
+
+    def settle() -> Search:
+        settled, target, go_on = settling.advance(
+            problem, state, plan, search.settling, tried, solved
+        )
+        probing = testing & ~go_on & search.probe.holds & ~termination.gains(plan, settled)
+        target = lax.select(probing, here + search.probe.offset, target)
+        return search._replace(
+            target=target, go_on=go_on | probing, probing=probing, settling=settled
+        )
+
+    def probe() -> Search:
+        probe = termination.advance_probe(plan, search.probe, tried, solved)
+        go_on = probe.holds & (probe.side < 0)
+        return search._replace(target=here - probe.offset, go_on=go_on, probe=probe)
+
+    def look() -> Search:
+        assert search.survey is not None
+        seen = survey.advance(problem, state, plan, search.survey, search.target, tried)
+        target = survey.target(state, plan, seen)
+        return search._replace(target=target, go_on=survey.unfinished(seen), survey=seen)
+
+    if not problem.surveys:
+        return lax.cond(search.probing, probe, settle)
+    kind = jnp.where(state.stage > Stage.TEST, 2, search.probing.astype(jnp.int32))
+    return lax.switch(kind, [settle, probe, look])

@@ -1,0 +1,161 @@
+"""What each stage makes of its search, and the state that follows."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import first_case, select
+from optiq_optax._optiq.core import restarts, survey, termination
+from optiq_optax._optiq.core.plan import Plan
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.search import Search
+from optiq_optax._optiq.core.state import Memory, Stage, State
+from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.rules.rule import ACCEPTABLE, FRESH
+
+# A variable that starts at zero, and may end there, takes its size from a share of its first move.
+_FIRST_MOVE = 1e-2
+
+
+class Outcome(NamedTuple):
+    """Whether the trip `counts` as a step, and whether it `moves` to the point that it found."""
+
+    counts: Array
+    moves: Array
+    stage: Array
+    status: Array
+    memory: Memory
+
+
+def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Array) -> State:
+    """Unless the trip was `active`, it has only taken a Hessian."""
+
+    def idle() -> Outcome:
+        status = first_case((state.curvature.complete, state.status), otherwise=Status.BAD_SPARSITY)
+        return Outcome(np.False_, np.False_, state.stage, status, state.memory)
+
+    stages = [_after_start, _after_step, _after_test, *[_after_survey] * problem.surveys]
+    branches = [lambda after=after: after(problem, state, plan, search) for after in stages]
+    index = jnp.where(active, jnp.minimum(state.stage, len(stages) - 1) + 1, 0)
+    outcome = lax.switch(index, [idle, *branches])
+
+    point = search.settling.point
+    if search.survey is not None:
+        point = select(state.stage > Stage.TEST, search.survey.lowest, point)
+    exhausted = outcome.counts & (state.num_steps >= problem.max_steps)
+    moves = outcome.moves & ~exhausted
+    # Only a step needs the better basis. A survey needs the directions that rounding leaves flat.
+    soft = plan.soft & (outcome.stage <= Stage.TEST)
+    new = state._replace(
+        moved=moves,
+        soft=lax.select(state.status == Status.RUNNING, soft, state.soft),
+        stage=outcome.stage,
+        status=first_case((exhausted, Status.MAX_STEPS), otherwise=outcome.status),
+        memory=outcome.memory,
+        num_steps=state.num_steps + (outcome.counts & ~exhausted).astype(jnp.int32),
+        num_grads=state.num_grads + search.num_grads,
+    )
+    new = lax.cond(moves, lambda: _move(problem, new, point), lambda: new)
+    if not problem.rule.controlled:  # Only the point that was tested can be a success.
+        tested = (new.status == Status.CONVERGED) & (new.restart.remaining == 0)
+        new = new._replace(best=select(tested, new.point, new.best))
+    if search.survey is not None:
+        new = restarts.follow(problem, state, new, search.survey.restart, active)
+    if problem.surveys or not problem.rule.controlled:
+        returns = (new.status != Status.RUNNING) & jnp.any(jnp.abs(new.point.x - new.best.x) > 0)
+        new = new._replace(point=select(returns, new.best, new.point), moved=new.moved | returns)
+    return new
+
+
+def _move(problem: Problem, state: State, point: Point) -> State:
+    # An accepted step is an improvement even if rounding says otherwise.
+    improves = state.restart.remaining == 0
+    if not problem.rule.controlled:
+        improves &= ~(point.value > state.best.value)
+    memory = state.memory
+    size = jnp.where(memory.start_size > 0, memory.start_size, _FIRST_MOVE * jnp.abs(point.x))
+    state = state._replace(
+        point=point,
+        best=select(improves, point, state.best),
+        memory=memory._replace(start_size=size),
+    )
+    return state._replace(
+        stage=first_case((problem.meets_gtol(point), Stage.TEST), otherwise=state.stage),
+        status=termination.overflow(state),
+    )
+
+
+def _after_start(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
+    point, memory, restarting = search.settling.point, state.memory, state.restart.remaining > 0
+    usable = lax.is_finite(point.value) & ~jnp.any(jnp.isnan(state.point.x))
+    crossed = np.False_ if problem.box is None else ~jnp.all(problem.box.lower <= problem.box.upper)
+    status = first_case(
+        (crossed, Status.BAD_BOUNDS),
+        (usable | restarting, Status.RUNNING),
+        otherwise=Status.NONFINITE,
+    )
+    first = memory._replace(start_size=jnp.abs(point.x), start_value=point.value)
+    memory = select(lax.is_finite(memory.start_value), memory, first)
+    memory = memory._replace(control=jnp.where(restarting, FRESH, memory.control))
+    return Outcome(
+        restarting, np.True_, termination.next_stage(problem, state, memory), status, memory
+    )
+
+
+def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
+    rule, memory, settled = problem.rule, state.memory, search.settling
+    tried, finite = settled.count > 0, lax.is_finite(settled.point.value)
+    ratio = settled.decrease / jnp.abs(plan.predicted)
+    ratio = jnp.where(finite, jnp.where(jnp.isnan(ratio), 0, ratio), -jnp.inf)
+    accepted = tried & ((ratio > ACCEPTABLE) if rule.controlled else finite)
+    # The control that suited the last Hessian may be all that makes this step too short to try.
+    retry = ~tried & state.moved & ~plan.rounding.stationary
+    stalled = ~retry & (~tried | termination.lost(plan, settled, accepted))
+    accepted &= ~stalled
+
+    control = lax.select(tried, rule.adapt(plan.model, plan.proposal, ratio), memory.control)
+    fading = jnp.where(termination.fades(problem, state, plan, settled), memory.fading + 1, 0)
+    quiescent, fading = select(
+        accepted, (plan.proposal.quiescent, fading), (memory.quiescent, memory.fading)
+    )
+    memory = memory._replace(
+        quiescent=quiescent, control=jnp.where(retry, FRESH, control), fading=fading
+    )
+    stage = first_case(
+        (stalled, Stage.TEST), otherwise=termination.next_stage(problem, state, memory)
+    )
+    return Outcome(
+        tried, accepted, stage, termination.singularity(problem, state, plan, settled), memory
+    )
+
+
+def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
+    gains, memory = termination.gains(plan, search.settling), state.memory
+    regular = ~gains & termination.is_regular(problem, state, plan, search.settling, search.probe)
+    stage = first_case(
+        (gains | regular, Stage.STEP),
+        # A gradient that meets gtol is what the user asked for, however it came to be small.
+        (problem.meets_gtol(state.point), Stage.RESTART),
+        otherwise=Stage.NARROW_RAY,
+    )
+    status = first_case((regular, Status.CONVERGED), otherwise=Status.RUNNING)
+    memory = memory._replace(
+        quiescent=lax.select(regular, plan.proposal.quiescent, memory.quiescent),
+        control=jnp.where(gains, FRESH, memory.control),
+    )
+    return Outcome(gains, gains, stage, status, memory)
+
+
+def _after_survey(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
+    assert search.survey is not None
+    lower = search.survey.lowest.value < state.point.value
+    stage = first_case(
+        (lower | (state.stage == Stage.LOOK_AHEAD), Stage.STEP),
+        (state.stage == Stage.RESTART, Stage.START),
+        otherwise=state.stage + 1,
+    )
+    control = jnp.where(lower, FRESH, state.memory.control)
+    memory = state.memory._replace(control=control, fading=np.int32(0))
+    return Outcome(lower, lower, stage, survey.status(problem, state, plan, search.survey), memory)
