@@ -91,7 +91,9 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
 def _flat_inertia(problem: Problem, state: State, model: Model, noise: Rounding) -> Array:
     """Added to the Hessian, it outweighs the curvature of the directions that count as flat."""
     eps, gain = problem.eps, jnp.abs(state.gain)
-    levels = eps * gain, noise.value, gain + noise.value, noise.worst_value  # In order of stage.
+    slope = dot(jnp.abs(model.grad), noise.size)
+    # In order of stage.
+    levels = eps**0.5 * gain, noise.value, gain + noise.value, noise.worst_value + slope
     level = lax.select_n(jnp.maximum(state.stage - Stage.LOOK_AHEAD, 0), *levels)
     least = 4 * eps**2 * model.weights + rounding.underflow(level, eps)
     return _FLAT * level / noise.size**2 + least

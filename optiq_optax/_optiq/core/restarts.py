@@ -6,13 +6,15 @@ from jax import Array, lax
 
 from optiq_optax._optiq.arrays import first_case
 from optiq_optax._optiq.core.problem import Problem
-from optiq_optax._optiq.core.rounding import LEVEL, reach, sizes
+from optiq_optax._optiq.core.rounding import LEVEL
 from optiq_optax._optiq.core.state import Restart, Stage, State
 from optiq_optax._optiq.core.status import Status
 
 # A restart begins this share of the variables' size away,
 DISTANCE = 1 / 16
-# has come back once it is this share as far,
+# and at least this many roundings away in each. It
+LEAST = 64.0
+# has come back once each variable is this share as far,
 _RETURNED = 1 / 8
 # and is given up after so many steps. Both then fit in one update of `optiq`.
 _MAX_STEPS = 45
@@ -28,7 +30,9 @@ def follow(problem: Problem, old: State, state: State, planned: Restart, active:
     """Begin the `planned` restarts if the last survey asks for them, or judge the present one."""
 
     def begin() -> State:
-        return state._replace(best=state.point, restart=planned)
+        return state._replace(
+            best=state.point, restart=planned, memory=state.memory._replace(noisy=np.int32(0))
+        )
 
     def judge() -> State:
         restart, point, best = state.restart, state.point, state.best
@@ -36,7 +40,7 @@ def follow(problem: Problem, old: State, state: State, planned: Restart, active:
         if problem.gtol is not None:
             noise += problem.gtol * jnp.sum(jnp.abs(away))
         higher = rise > LEVEL * noise + problem.eps**2 * state.gain
-        returned = reach(away, sizes(best.x, state.memory.start_size)) < _RETURNED * DISTANCE
+        returned = jnp.all(jnp.abs(away) <= _RETURNED * jnp.abs(restart.offset))
         other_minimum, late = (
             state.status == Status.CONVERGED,
             state.num_steps >= restart.began + _MAX_STEPS,
@@ -55,6 +59,7 @@ def follow(problem: Problem, old: State, state: State, planned: Restart, active:
             moved=left == 0,
             stage=np.int32(Stage.START),
             status=first_case((left == 0, verdict), otherwise=Status.RUNNING),
+            memory=state.memory._replace(noisy=np.int32(0)),
             restart=restart._replace(remaining=left, verdict=verdict, began=state.num_steps),
         )
         lower = state._replace(best=point, restart=restart._replace(remaining=np.int32(0)))

@@ -83,7 +83,7 @@ def build(
     floor = _ZERO * span + (eps**2 * lax.sqrt(energy) + tiny**0.5) * lax.rsqrt(weights)
     resolution = 2 * eps * jnp.maximum(x, terms / weights) + floor
     noise = ULPS * eps * (terms + lax.sqrt(own) * lax.sqrt(value)) + weights * floor
-    noise += eps * value / (16 * size) + tiny
+    noise += eps * value / (4 * size) + tiny
     typical = eps * (ULPS * value + lax.sqrt(value) * lax.sqrt(energy) / 4)
     typical += dot(own * resolution, resolution)
     worst = typical + ULPS * eps * (energy + dot(own * span, span))
@@ -92,7 +92,7 @@ def build(
     free = ~bounds.held(problem.box, point.x, point.grad, near, noise)
     model = Model(jnp.where(free, point.grad, 0), curvature, free, weights, point.x)
     return model, Rounding(
-        size, resolution, noise, typical, worst, jnp.all(jnp.abs(model.grad) <= 16 * noise)
+        size, resolution, noise, typical, worst, jnp.all(jnp.abs(model.grad) <= 4 * noise)
     )
 
 
@@ -121,4 +121,4 @@ def decrease(start: Point, end: Point, expected: Array, rounding: Rounding, eps:
         jnp.maximum(4 * jnp.abs(by_value - by_slope), rounding.value) > by_slope
     ) & lax.is_finite(end.value)
     fall = lax.select(trusted, by_slope, by_value)
-    return lax.select(unconfirmed, jnp.minimum(fall, 0), fall)
+    return jnp.where(unconfirmed, 0, fall)

@@ -76,7 +76,7 @@ def _advance(
         settled, target, go_on = settling.advance(
             problem, state, plan, search.settling, tried, solved
         )
-        probing = testing & ~go_on & search.probe.holds & ~termination.gains(plan, settled)
+        probing = testing & ~go_on & search.probe.holds & ~termination.gains(state, plan, settled)
         target = lax.select(probing, here + search.probe.offset, target)
         return search._replace(
             target=target, go_on=go_on | probing, probing=probing, settling=settled

@@ -29,6 +29,7 @@ _FEW_MOVES = 5
 # which stops just short, since x log x fails only on its bound.
 _RETREATS = 4
 _SHORT = 0.99
+_CUT_EARLY = _CUT_LATE = 0
 
 
 class Settling(NamedTuple):
@@ -136,6 +137,7 @@ def _move(
     expected = shrink * (1 - 0.5 * shrink) * dot(grad, correction)
 
     early_limit, limit = _limits(problem, plan)
+    early_limit, limit = early_limit - _CUT_EARLY, limit - _CUT_LATE
     cautious = keep & (last.count < early_limit) & (stretch < _WILD)
     persistent = (keep | informative) & (last.count < limit)
     persistent &= ~early & (expected > noise.value)
@@ -144,7 +146,7 @@ def _move(
         # by a step that went far uphill or by a drift that is slow to converge.
         halving = expected < plan.predicted * 0.5 ** last.count.astype(expected.dtype)
         cautious &= (total > -3 * plan.predicted) & ((last.count < _FEW_MOVES) | halving)
-    go_on = (cautious | persistent) & lax.is_finite(tried.value) & (expected > 0)
+    go_on = (cautious | persistent) & lax.is_finite(tried.value) & (expected > 0) & (decrease != 0)
     go_on &= ~noise.hides(correction) & ~problem.meets_gtol(point) & (state.stage != Stage.START)
 
     pairs = lax.dynamic_update_slice_in_dim(

@@ -36,6 +36,7 @@ class Memory(NamedTuple):
         start_size: |x| at the start. For a variable that started at 0, a share of its first move.
         start_value: f at the start, and infinite before.
         fading: How many steps running have been long, and gained too little for f to show.
+        noisy: How many steps running have begun where the gradient could be rounding.
     """
 
     quiescent: Array
@@ -43,12 +44,18 @@ class Memory(NamedTuple):
     start_size: Array
     start_value: Array
     fading: Array
+    noisy: Array
 
     @classmethod
     def blank(cls, x: Array, xp: Any = jnp) -> "Memory":
         scalar = functools.partial(xp.asarray, dtype=x.dtype)
         return cls(
-            xp.zeros(x.size, bool), scalar(FRESH), xp.zeros_like(x), scalar(xp.inf), xp.int32(0)
+            xp.zeros(x.size, bool),
+            scalar(FRESH),
+            xp.zeros_like(x),
+            scalar(xp.inf),
+            xp.int32(0),
+            xp.int32(0),
         )
 
 

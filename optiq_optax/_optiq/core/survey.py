@@ -74,6 +74,8 @@ def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Survey:
         return select(k == 0, (x, restarts.DISTANCE * flat), (flat, last[1]))
 
     ray, offset = lax.fori_loop(0, jnp.where(wanted, 1 + _ITERATIONS, 0), iterate, (generic, x))
+    # Any variable may have an inflection within a few roundings, however stiff it seems.
+    offset += jnp.where(plan.model.free, restarts.LEAST * plan.rounding.x * generic / size, 0)
     ray *= dot(x / size, ray / size) / jnp.maximum(dot(ray / size, ray / size), 1)
 
     # The nearest floats to a minimiser are higher by the last term.
@@ -123,12 +125,18 @@ def advance(
     def out() -> Survey:
         # Far out, f may be all rounding. A fall is believed if the last slope accounts for it.
         expected = dot(jnp.abs(move), plan.rounding.grad) - rounding.along(last.lowest.grad, move)
-        falls = (-rise > noise * (1 + t) ** 2) & (-rise <= 2 * expected)
+        falls = (-rise > noise * (2 + 2 * t) ** 2) & (-rise <= 2 * expected)
         far = falls & (t * reach(last.ray, plan.rounding.size) > _FAR)
         endless = far & (-2 * rise > last.change)
         unbounded = endless & (-rise > state.gain) & plan.rounding.stationary
         lowest = select(falls, tried, last.lowest)
-        lower = here.value - lowest.value > level + eps * state.gain
+        negligible = level + eps * state.gain
+        lower = here.value - lowest.value > negligible
+        fades = (
+            (rise < 0)
+            & (-rise <= jnp.minimum(negligible, 2 * expected))
+            & (blocked < restarts.DISTANCE)
+        )
         # The way back stops short of 0, where f may have a pole, at the scale of the start.
         start = reach(last.ray, sizes(0 * move, state.memory.start_size))
         back = jnp.clip(1 / start, 4 * eps, eps**0.5) - 1
@@ -139,7 +147,9 @@ def advance(
             t=jnp.where(falls & ~far, _SPACING * t, back),
             cause=first_case((unbounded, Status.UNBOUNDED), otherwise=last.cause),
             lowest=lowest,
-            change=jnp.where(falls & ~far, -rise, jnp.where(is_level | far, 0, jnp.abs(rise))),
+            change=jnp.where(
+                falls & ~far, -rise, jnp.where(is_level | far | fades, 0, jnp.abs(rise))
+            ),
         )
 
     def back() -> Survey:
@@ -173,13 +183,20 @@ def advance(
 
 def status(problem: Problem, state: State, plan: Plan, survey: Survey) -> Array:
     """`RUNNING` if there is a lower point, another survey or a restart to go on with."""
-    here = state.point
+    here, eps = state.point, problem.eps
     stationary = plan.rounding.stationary if problem.gtol is None else problem.meets_gtol(here)
     stationary &= here.value <= state.best.value + survey.restart.noise  # For `published`.
     goes_on = (survey.lowest.value < here.value) | (state.stage == Stage.LOOK_AHEAD)
+    # x may have run so far that f is mostly rounding: its fall, or more than its terms explain.
+    noise, start = survey.restart.noise, jnp.abs(state.memory.start_value)
+    swamped = (LEVEL * noise > -here.value) & (-here.value > LEVEL * start)
+    swamped |= noise * eps**0.5 > plan.rounding.worst_value + eps * state.gain + rounding.underflow(
+        noise, eps
+    )
     return first_case(
         (goes_on & (survey.cause == Status.NONFINITE), Status.RUNNING),
         (survey.cause != Status.RUNNING, survey.cause),
+        (swamped & (survey.lowest.value == here.value), Status.ILL_CONDITIONED),
         ((state.stage < Stage.RESTART) | stationary, Status.RUNNING),
         (jnp.any(plan.soft), Status.ILL_CONDITIONED),
         otherwise=Status.STALLED,

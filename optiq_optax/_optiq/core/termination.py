@@ -17,6 +17,10 @@ from optiq_optax._optiq.core.state import Memory, Stage, State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.rules import block
 
+# After so many steps on a gradient that could be rounding, only a fall in f itself is progress.
+_PATIENCE = 16
+# No problem is posed on this scale, so float64 need not follow a fall any further.
+_HUGE = 1e100
 # A Newton step leaves at most 1/e² of the decrement, even at the flattest of minima. One that
 # leaves more than this share has gained nothing.
 _CONTRACTION = 0.25
@@ -38,18 +42,21 @@ def worth_trying(problem: Problem, state: State, plan: Plan) -> Array:
     return ~(needless | plan.rounding.hides(step) | negligible(problem, plan, point))
 
 
-def lost(plan: Plan, settled: Settling, accepted: Array) -> Array:
+def lost(state: State, plan: Plan, settled: Settling, accepted: Array) -> Array:
     """Whether a step that was too small for f to show failed to reduce the gradient as well."""
     failed = ~accepted | (settled.left >= -dot(plan.model.grad, plan.proposal.step))
+    failed |= state.memory.noisy >= _PATIENCE
     return failed & (plan.predicted <= plan.rounding.value) & plan.rounding.stationary
 
 
-def fades(problem: Problem, state: State, plan: Plan, settled: Settling) -> Array:
-    """Whether the step was long but gained next to nothing, as on the way to an asymptote."""
-    eps, point = problem.eps, state.point
-    unseen = eps * (64 * jnp.abs(point.value) + eps * state.gain)
-    drifts = plan.rounding.stationary & (state.num_steps % 32 >= 30)
-    return drifts | ((plan.predicted < unseen) & plan.rounding.is_long(settled.point.x - point.x))
+def count(problem: Problem, state: State, plan: Plan, settled: Settling) -> Memory:
+    """The memory after an accepted step."""
+    memory, point, stationary = state.memory, state.point, plan.rounding.stationary
+    noisy = jnp.where(stationary, memory.noisy + 1, 0)
+    fades = plan.predicted < problem.eps * (64 * jnp.abs(point.value) + state.gain)
+    fades &= plan.rounding.is_long(settled.point.x - point.x)
+    fades |= noisy % _PATIENCE >= _PATIENCE - 2
+    return memory._replace(fading=jnp.where(fades, memory.fading + 1, 0), noisy=noisy)
 
 
 def next_stage(problem: Problem, state: State, memory: Memory) -> Array:
@@ -62,8 +69,10 @@ def overflow(state: State) -> Array:
     """The status once x or -f has grown so large that the next step could overflow."""
     point, memory = state.point, state.memory
     largest = float(jnp.finfo(point.x.dtype).max)
-    overflows = jnp.any(jnp.abs(point.x) > jnp.maximum(largest**0.48, 1e3 * memory.start_size))
-    overflows |= point.value < jnp.minimum(-(largest**0.75), 1e3 * memory.start_value)
+    overflows = jnp.any(
+        jnp.abs(point.x) > jnp.maximum(min(largest**0.48, _HUGE), 1e3 * memory.start_size)
+    )
+    overflows |= point.value < jnp.minimum(-min(largest**0.75, _HUGE), 1e3 * memory.start_value)
     faded = jnp.abs(rounding.along(point.grad, point.x)) < 1e-6 * state.gain
     cause = first_case((faded, Status.ASYMPTOTE), otherwise=Status.UNBOUNDED)
     return lax.select(overflows, cause, state.status)
@@ -81,12 +90,11 @@ def singularity(problem: Problem, state: State, plan: Plan, settled: Settling) -
     )
 
 
-def gains(plan: Plan, settled: Settling) -> Array:
+def gains(state: State, plan: Plan, settled: Settling) -> Array:
     """Whether a Newton step did more than rounding could."""
-    contracted = settled.left < 2 * _CONTRACTION * plan.predicted
-    return settled.decrease > jnp.where(
-        contracted & (settled.retreats == 0), 0, plan.rounding.value
-    )
+    contracted = (settled.left < 2 * _CONTRACTION * plan.predicted) & (settled.retreats == 0)
+    contracted &= state.memory.noisy < _PATIENCE
+    return settled.decrease > jnp.where(contracted, 0, plan.rounding.value)
 
 
 class Probe(NamedTuple):

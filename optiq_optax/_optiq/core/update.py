@@ -112,17 +112,13 @@ def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> O
     accepted = tried & ((ratio > ACCEPTABLE) if rule.controlled else finite)
     # The control that suited the last Hessian may be all that makes this step too short to try.
     retry = ~tried & state.moved & ~plan.rounding.stationary
-    stalled = ~retry & (~tried | termination.lost(plan, settled, accepted))
+    stalled = ~retry & (~tried | termination.lost(state, plan, settled, accepted))
     accepted &= ~stalled
 
     control = lax.select(tried, rule.adapt(plan.model, plan.proposal, ratio), memory.control)
-    fading = jnp.where(termination.fades(problem, state, plan, settled), memory.fading + 1, 0)
-    quiescent, fading = select(
-        accepted, (plan.proposal.quiescent, fading), (memory.quiescent, memory.fading)
-    )
-    memory = memory._replace(
-        quiescent=quiescent, control=jnp.where(retry, FRESH, control), fading=fading
-    )
+    onward = termination.count(problem, state, plan, settled)
+    memory = select(accepted, onward._replace(quiescent=plan.proposal.quiescent), memory)
+    memory = memory._replace(control=jnp.where(retry, FRESH, control))
     stage = first_case(
         (stalled, Stage.TEST), otherwise=termination.next_stage(problem, state, memory)
     )
@@ -132,7 +128,7 @@ def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> O
 
 
 def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
-    gains, memory = termination.gains(plan, search.settling), state.memory
+    gains, memory = termination.gains(state, plan, search.settling), state.memory
     regular = ~gains & termination.is_regular(problem, state, plan, search.settling, search.probe)
     stage = first_case(
         (gains | regular, Stage.STEP),
@@ -144,6 +140,7 @@ def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> O
     memory = memory._replace(
         quiescent=lax.select(regular, plan.proposal.quiescent, memory.quiescent),
         control=jnp.where(gains, FRESH, memory.control),
+        noisy=memory.noisy + 1,
     )
     return Outcome(gains, gains, stage, status, memory)
 

@@ -26,6 +26,7 @@ _CHEAP_BASIS = 64
 _USEFUL_WIDTH = 64
 # The first change of basis resolves curvature down to about eps^1.5, and the second to eps².
 _MAX_PASSES = 3
+_FLAT_RIDGE = 64.0
 
 
 class Dense(NamedTuple):
@@ -34,7 +35,7 @@ class Dense(NamedTuple):
     Attributes:
         entries: H, with 0 wherever `finite` is false.
         soft: The block that has been taken again in a better basis, if any.
-        basis: T. Its rows are zero outside that block, and Σ_i T_ij² |H_ii| = 1.
+        basis: T. Its rows are zero outside that block, and Σ_i T_ij² |H_ii| is about 1.
         rebased: TᵀHT.
     """
 
@@ -62,15 +63,25 @@ class Dense(NamedTuple):
 
         def take(carry: tuple[Array, Array, Dense]) -> tuple[Array, Array, Dense]:
             index, count, last = carry
-            basis = lax.cond(
-                index == 0, lambda: last.basis, lambda: last._better_basis(soft, index > 1)
+            basis, expected = lax.switch(
+                index,
+                [
+                    lambda: (last.basis, jnp.zeros_like(x)),
+                    lambda: (last._eigenvectors(soft), jnp.zeros_like(x)),
+                    last._refined_basis,
+                ],
             )
             matrix = _hessian(objective, x, basis, soft, index > 0)
             finite = lax.is_finite(matrix)
             matrix = lax.select(finite, matrix, jnp.zeros_like(matrix))
             entries, finite = select(index == 0, (matrix, finite), (last.entries, last.finite))
-            lost = (jnp.abs(diagonal(matrix)) < 4 * eps) & (diagonal(matrix) != 0)
-            again = jnp.any(lax.select(index == 0, soft, lost))
+            # Curvature below the rounding of H is real if a second basis gives the same. It does
+            # not if f itself holds a matrix such as XᵀX, whose rounding no basis can undo.
+            own = diagonal(matrix)
+            faint = (jnp.abs(own) < 4 * eps) & (own != 0)
+            noise = faint & (index > 1) & (jnp.abs(own - expected) > eps**1.25)
+            matrix = jnp.where(jnp.eye(x.size, dtype=bool) & noise[:, None], 0, matrix)
+            again = jnp.any(lax.select(index == 0, soft, faint))
             new = Dense(entries, finite, soft & (index > 0), basis, matrix)
             return jnp.where(again, index + 1, _MAX_PASSES), count + 1, new
 
@@ -78,20 +89,26 @@ class Dense(NamedTuple):
         _, count, new = lax.while_loop(lambda carry: carry[0] < _MAX_PASSES, take, carry)
         return new, count
 
-    def _better_basis(self, soft: Array, refine: Array) -> Array:
-        """The eigenvectors of the last Hessian, once that is scaled to a unit diagonal."""
-        inside = soft[:, None] & soft[None, :]
-        matrix = lax.select(refine, self.rebased, jnp.where(inside, self.entries, 0))
-        own = jnp.abs(diagonal(matrix))
+    def _eigenvectors(self, soft: Array) -> Array:
+        """Those of the block, once it is scaled to a unit diagonal."""
+        own = jnp.where(soft, jnp.abs(self.diagonal()), 0)
         scale = jnp.where(own > 0, lax.rsqrt(own), 1)
-        # A variable or column with no curvature is an eigenvector already. Keep it apart.
+        matrix = jnp.where(soft[:, None] & soft[None, :], self.entries, 0)
+        # A variable with no curvature gets an eigenvalue of its own, which keeps it apart.
         apart = jnp.eye(len(own), dtype=bool) & (own == 0)[:, None]
         matrix = jnp.where(apart, -2.0 * len(own), matrix * scale[:, None] * scale[None, :])
-        vectors = scale[:, None] * lax.linalg.eigh(matrix, symmetrize_input=False)[0]
-        basis = lax.select(refine, jnp.dot(self.basis, vectors, precision="highest"), vectors)
-        basis = jnp.where(soft[:, None], basis, 0)
-        size = vecmat(jnp.abs(self.diagonal()), basis**2)
-        return basis * jnp.where(size > 0, lax.rsqrt(size), 1)[None, :]
+        vectors = lax.linalg.eigh(matrix, symmetrize_input=False)[0]
+        return jnp.where(soft, scale, 0)[:, None] * vectors
+
+    def _refined_basis(self) -> tuple[Array, Array]:
+        """Each column less its part along the stiffer ones, and the curvature to expect of it."""
+        own = diagonal(self.rebased)[:, None]
+        shares = jnp.where(jnp.abs(own) > jnp.abs(own.T), jnp.clip(self.rebased / own, -1, 1), 0)
+        change = 0.9 * (jnp.eye(len(own), dtype=own.dtype) - shares)  # Shrunk, to round afresh.
+        basis, rebased = jnp.matmul(
+            jnp.stack([self.basis, self.rebased]), change, precision="highest"
+        )
+        return basis, jnp.sum(change * rebased, axis=0)
 
     def diagonal(self) -> Array:
         return diagonal(self.entries)
@@ -116,11 +133,11 @@ class Dense(NamedTuple):
             return inside + jnp.where(on_diagonal, added[:, None], 0)
 
         def in_basis() -> Array:
-            # What is still lost in rounding is flat. It keeps the ridge of the plain Hessian, or
-            # the noise in the gradient would drive x far along it.
-            own = jnp.abs(diagonal(self.rebased))
+            # Curvature that is still lost in rounding, or negative by no more than the rounding of
+            # the data, is flat. A large ridge keeps noise in the gradient from driving x along it.
+            own = diagonal(self.rebased)
             added = vecmat(jnp.where(block, shift, 0), self.basis**2)
-            added += ridge(jnp.where(own > eps**2, own, 1))
+            added += ridge(jnp.where(own > eps**2, own, _FLAT_RIDGE))
             return self.rebased + jnp.where(on_diagonal, added[:, None], 0)
 
         if n > SMALL:

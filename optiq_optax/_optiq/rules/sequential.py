@@ -129,7 +129,7 @@ def propose(model: Model, radius: Array, quiescent: Array) -> Proposal:
 
 def adapt(model: Model, proposal: Proposal, ratio: Array) -> Array:
     length, radius = norm(proposal.step * lax.sqrt(model.weights)), proposal.control
-    growth = jnp.where(jnp.abs(ratio - 1) < EXACT, 10, 3)
+    growth = jnp.where(ratio > 1 - EXACT, 10, 3)
     radius = jnp.where(ratio > GOOD, jnp.maximum(radius, growth * length), radius)
     radius = jnp.where(ratio < POOR, length / 2, radius)
     return jnp.where(ratio > ACCEPTABLE, radius, length / 4)
