@@ -35,6 +35,13 @@ def vecmat(vector: Array, matrix: Array) -> Array:
     return lax.reduce_sum(matrix * lax.broadcast_in_dim(vector, matrix.shape, (0,)), (0,))
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, likewise."""
+    if a.size * b.shape[1] > MAX_FUSED:
+        return jnp.dot(a, b, precision="highest")
+    return jnp.sum(a[:, :, None] * b[None, :, :], axis=1)
+
+
 def diagonal(matrix: Array) -> Array:
     """A strided slice, which fuses where `jnp.diagonal` gathers."""
     return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))

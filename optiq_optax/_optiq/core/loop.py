@@ -11,14 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import select
-from optiq_optax._optiq.core import bounds, history, plan, progress, rounding, search, update
+from optiq_optax._optiq.arrays import first_case, select
+from optiq_optax._optiq.core import (
+    bounds,
+    history,
+    plan,
+    progress,
+    rounding,
+    search,
+    survey,
+    update,
+)
 from optiq_optax._optiq.core.history import History
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Problem
-from optiq_optax._optiq.core.search import Search
+from optiq_optax._optiq.core.rounding import Rounding
 from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.rules.rule import Model
 from optiq_optax._optiq.tracing import cpu
 
 
@@ -65,23 +75,34 @@ def with_final_hessian(problem: Problem, state: State) -> State:
 def trip(problem: Problem, state: State) -> State:
     objective = problem.objective
     curvature, taken = state.curvature.evaluate(objective, state.point.x, state.moved, state.soft)
-    state = state._replace(curvature=curvature, num_hessians=state.num_hessians + taken)
-    planned, searched, active = cpu.kernel(_prepare, problem, state, taken)
+    model, noise = rounding.build(problem, state.point, curvature, state.memory.start_size)
+    rows, status = (
+        state.history,
+        first_case((curvature.complete, state.status), otherwise=Status.BAD_SPARSITY),
+    )
+    # What follows leaves the large arrays alone, and is compiled without them.
+    state = state._replace(
+        curvature=None, history=None, status=status, num_hessians=state.num_hessians + taken
+    )  # type: ignore[arg-type]
+    planned, directions, active = cpu.kernel(_plan, problem, state, model, noise, taken)
+    searched = cpu.kernel(search.start, problem, state, planned, directions, active)
     searched = search.run(problem, state, planned, searched)
     new = cpu.kernel(update.apply, problem, state, planned, searched, active)
-    return _record(problem, state, planned, new)
+    return _record(problem, state, planned, new._replace(curvature=curvature, history=rows))
 
 
-def _prepare(problem: Problem, state: State, taken: Array) -> tuple[Plan, Search, Array]:
-    model, noise = rounding.build(problem, state.point, state.curvature, state.memory.start_size)
-    running = (state.status == Status.RUNNING) & state.curvature.complete
+def _plan(
+    problem: Problem, state: State, model: Model, noise: Rounding, taken: Array
+) -> tuple[Plan, tuple[Array, Array] | None, Array]:
+    """The plan, the directions for a survey, and whether to act on them."""
+    running = state.status == Status.RUNNING
     model = model._replace(free=model.free & running & (state.stage != Stage.START))
     planned = plan.make(problem, state, model, noise)
+    directions = survey.directions(problem, state, planned) if problem.surveys else None
     # If the block turns out soft, the trip ends here and the next takes the Hessian in a better
     # basis. That cannot happen twice running.
-    again = ~state.curvature.resolves(planned.soft) & (state.stage <= Stage.TEST)
-    active = running & ~(again & (state.moved | (taken == 0)))
-    return planned, search.start(problem, state, planned, active), active
+    again = ~model.curvature.resolves(planned.soft) & (state.stage <= Stage.TEST)
+    return planned, directions, running & ~(again & (state.moved | (taken == 0)))
 
 
 def _record(problem: Problem, old: State, planned: Plan, state: State) -> State:

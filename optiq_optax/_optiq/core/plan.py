@@ -30,6 +30,7 @@ class Plan(NamedTuple):
         inertia: Outside `STEP`, what the damping multiplies.
         predicted: How far the model says that f will fall.
         softest: The direction of least curvature, by one inverse iteration on `push`.
+        everyone, pull: A generic move of every variable, and H times it.
         soft: The factored block if it is soft, and else no variables.
     """
 
@@ -41,19 +42,14 @@ class Plan(NamedTuple):
     predicted: Array
     push: Array
     softest: Array
+    everyone: Array
+    pull: Array
     soft: Array
 
 
 def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
-    stepping = state.stage <= Stage.STEP
-    inertia, control = (
-        model.weights,
-        lax.select(
-            stepping,
-            state.memory.control,
-            jnp.full_like(noise.value, block.least_damping(noise.value)),
-        ),
-    )
+    stepping, inertia = state.stage <= Stage.STEP, model.weights
+    control = jnp.where(stepping, state.memory.control, block.least_damping(inertia))
     reach = limits = bounds.within_reach(problem.box, model.x, noise.size)
     if problem.surveys:
         surveying = state.stage > Stage.TEST
@@ -85,7 +81,11 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
         step, model.grad + 0.5 * lax.select(soft, -model.grad, model.curvature.multiply(step))
     )
     soft &= proposal.quiescent
-    return Plan(model, noise, reach, inertia, proposal, predicted, push, softest, soft)
+    everyone = jnp.where(proposal.quiescent & (model.diagonal > 0), push / model.diagonal, 0)
+    pull = model.curvature.multiply(everyone)
+    return Plan(
+        model, noise, reach, inertia, proposal, predicted, push, softest, everyone, pull, soft
+    )
 
 
 def _flat_inertia(problem: Problem, state: State, model: Model, noise: Rounding) -> Array:
@@ -101,7 +101,7 @@ def _flat_inertia(problem: Problem, state: State, model: Model, noise: Rounding)
 
 def softest_direction(model: Model, factor: Factor, eps: float) -> tuple[Array, Array, Array]:
     """A generic push, the response to it, and whether that shows the block to be soft."""
-    own = jnp.abs(model.curvature.diagonal())
+    own = jnp.abs(model.diagonal)
     push = jnp.where(model.free, generic_vector(own) * lax.sqrt(own), 0)
     response = factor.solve(push)
     return push, response, dot(push - _SOFT * eps * own * response, response) < 0

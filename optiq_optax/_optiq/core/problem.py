@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from optiq_optax._optiq.core import bounds
+from optiq_optax._optiq.curvature.protocol import Form
 from optiq_optax._optiq.rules.rule import Rule
 from optiq_optax._optiq.tracing.objective import Layout, Objective
 
@@ -31,7 +32,6 @@ class Problem:
     """A pytree: new data, bounds, tolerance or step limit reuse the compiled solver.
 
     Attributes:
-        blank_curvature: `(x, numpy or jax.numpy) -> Curvature`, which chooses the form.
         history: The number of rows to record, and whether they hold the iterates.
         step_tolerance: Relative and absolute. A Newton step within them is short enough.
         surveys: Whether the stages for points that are not regular minima are compiled. Without
@@ -40,7 +40,7 @@ class Problem:
 
     objective: Objective
     box: bounds.Box | None
-    blank_curvature: jax.tree_util.Partial
+    form: Form
     gtol: Any
     max_steps: Any
     rule: Rule = _static()
@@ -56,6 +56,10 @@ class Problem:
     @property
     def layout(self) -> Layout:
         return self.objective.program.layout
+
+    @property
+    def spare_gradients(self) -> tuple[int, int]:
+        return self.form.spare_gradients(self.layout.size)
 
     def point(self, x: Array, value: Array, grad: Array) -> Point:
         """Mark an unusable point with an infinite value, so that it loses every comparison."""

@@ -10,6 +10,7 @@ from optiq_optax._optiq.core import bounds
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.curvature.protocol import Curvature
 from optiq_optax._optiq.rules.rule import Model
+from optiq_optax._optiq.tracing import cpu
 
 # How many units in the last place an ordinary floating-point computation is taken to lose.
 ULPS = 8.0
@@ -68,8 +69,17 @@ def underflow(like: Array, eps: float) -> float:
 def build(
     problem: Problem, point: Point, curvature: Curvature, start_size: Array
 ) -> tuple[Model, Rounding]:
+    """The model at `point`, and its rounding."""
+    diagonal, terms = curvature.diagonal(), curvature.magnitude(jnp.abs(point.x))
+    model, rounding = cpu.kernel(_build, problem, point, diagonal, terms, start_size)
+    return model._replace(curvature=curvature), rounding
+
+
+def _build(
+    problem: Problem, point: Point, diagonal: Array, terms: Array, start_size: Array
+) -> tuple[Model, Rounding]:
     eps, tiny = problem.eps, underflow(point.x, problem.eps)
-    x, value, own = jnp.abs(point.x), jnp.abs(point.value), jnp.abs(curvature.diagonal())
+    x, value, own = jnp.abs(point.x), jnp.abs(point.value), jnp.abs(diagonal)
     span, size = jnp.maximum(x, start_size), sizes(x, start_size)
     slope = jnp.abs(point.grad)
     slope = jnp.where(own == 0, slope + eps**0.5 * value / size, jnp.where(span > 0, slope, 0))
@@ -77,7 +87,6 @@ def build(
     weights = jnp.maximum(own, jnp.where(lax.is_finite(slope), slope, 0))
     weights = jnp.where(weights > 0, weights, 1 / size**2)
 
-    terms = curvature.magnitude(x)
     energy = dot(x, terms)
     # A variable that tends to zero has ever finer rounding. These set where to stop.
     floor = _ZERO * span + (eps**2 * lax.sqrt(energy) + tiny**0.5) * lax.rsqrt(weights)
@@ -90,7 +99,7 @@ def build(
 
     near = 2 * eps * x + floor + eps * jnp.fmin(size, value / jnp.abs(point.grad))
     free = ~bounds.held(problem.box, point.x, point.grad, near, noise)
-    model = Model(jnp.where(free, point.grad, 0), curvature, free, weights, point.x)
+    model = Model(jnp.where(free, point.grad, 0), None, diagonal, free, weights, point.x)  # type: ignore[arg-type]
     return model, Rounding(
         size, resolution, noise, typical, worst, jnp.all(jnp.abs(model.grad) <= 4 * noise)
     )

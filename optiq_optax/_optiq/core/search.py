@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from optiq_optax._optiq.core import bounds, restarts, settling, survey, termination
 from optiq_optax._optiq.core.plan import Plan
-from optiq_optax._optiq.core.problem import Problem
+from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.settling import Settling
 from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.core.survey import Survey
@@ -33,7 +33,13 @@ class Search(NamedTuple):
     survey: Survey | None
 
 
-def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Search:
+def start(
+    problem: Problem,
+    state: State,
+    plan: Plan,
+    directions: tuple[Array, Array] | None,
+    wanted: Array,
+) -> Search:
     x, stage = state.point.x, state.stage
     steps = termination.worth_trying(problem, state, plan)
     if not problem.rule.controlled:  # A short time step is worth it if it admits a variable.
@@ -47,34 +53,45 @@ def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Search:
 
     targets = [lambda: (restarts.origin(state) if problem.surveys else x, np.True_), step]
     surveyed = None
-    if problem.surveys:
-        surveyed = survey.start(problem, state, plan, stage > Stage.TEST)
+    if directions is not None:
+        surveyed = survey.start(problem, state, plan, *directions)
         targets.append(lambda: (survey.target(state, plan, surveyed), np.True_))
     target, go_on = lax.switch(stage - (stage >= Stage.TEST).astype(stage.dtype), targets)
-    settled = settling.start(problem, state, plan)
+    settled = settling.start(state, plan)
     return Search(target, wanted & go_on, np.int32(0), probing, settled, probe, surveyed)
 
 
 def run(problem: Problem, state: State, plan: Plan, search: Search) -> Search:
-    def evaluate(search: Search) -> Search:
+    def evaluate(carry: tuple[Search, Array]) -> tuple[Search, Array]:
+        search, pairs = carry
         x = search.target  # Every evaluation is here, so none is outside the bounds.
         x = x if problem.box is None else bounds.project(problem.box, jnp.nan_to_num(x))
-        value, grad = jax.value_and_grad(problem.objective)(x)
-        return cpu.kernel(_advance, problem, state, plan, search, x, value, grad)
+        point = Point(x, *jax.value_and_grad(problem.objective)(x))
+        pairs, *solved = cpu.kernel(solve, plan, pairs, search.settling, point)
+        return cpu.kernel(_advance, problem, state, plan, search, point, *solved), pairs
 
-    return lax.while_loop(lambda search: search.go_on, evaluate, search)
+    def solve(plan: Plan, pairs: Array, last: Settling, point: Point) -> tuple[Array, ...]:
+        return settling.solve(plan.proposal.factor, pairs, last, settling.residual(plan, point))
+
+    pairs = settling.blank_pairs(problem, state)
+    return lax.while_loop(lambda carry: carry[0].go_on, evaluate, (search, pairs))[0]
 
 
 def _advance(
-    problem: Problem, state: State, plan: Plan, search: Search, x: Array, value: Array, grad: Array
+    problem: Problem,
+    state: State,
+    plan: Plan,
+    search: Search,
+    point: Point,
+    solved: Array,
+    corrected: Array,
 ) -> Search:
-    tried, here, testing = problem.point(x, value, grad), state.point.x, state.stage == Stage.TEST
+    tried, here, testing = problem.point(*point), state.point.x, state.stage == Stage.TEST
     search = search._replace(num_grads=search.num_grads + 1)
-    solved = plan.proposal.factor.solve(settling.residual(plan, tried))
 
     def settle() -> Search:
         settled, target, go_on = settling.advance(
-            problem, state, plan, search.settling, tried, solved
+            problem, state, plan, search.settling, tried, solved, corrected
         )
         probing = testing & ~go_on & search.probe.holds & ~termination.gains(state, plan, settled)
         target = lax.select(probing, here + search.probe.offset, target)

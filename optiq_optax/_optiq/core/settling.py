@@ -16,20 +16,20 @@ from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import Stage, State
+from optiq_optax._optiq.curvature.protocol import Factor
 from optiq_optax._optiq.rules.rule import MANY
 
 # A settling move is cut to the length of the step. Early on, one this many times too long is
 # not tried.
 _WILD = 10.0
-# Most solves end within this many steps.
-_EARLY_STEPS = 8
-# Every step may settle with this many moves.
-_FEW_MOVES = 5
+# Most solves have chosen their basin within this many steps.
+_EARLY_STEPS = 4
+# Every early step may settle with this many moves, and every later one with that many.
+_FEW_MOVES, _MORE_MOVES = 5, 12
 # A step to where f is not finite retreats so many times. It is halved each time but the first,
 # which stops just short, since x log x fails only on its bound.
 _RETREATS = 4
 _SHORT = 0.99
-_CUT_EARLY = _CUT_LATE = 0
 
 
 class Settling(NamedTuple):
@@ -40,7 +40,7 @@ class Settling(NamedTuple):
         decrease: How far f has fallen from the start of the step.
         expected: How far f should fall on the way to the next target.
         correction: The inverse block times the gradient at `point`.
-        pairs: The inverse block has gained `move update' + update move'` for each such two rows.
+        pair: The last move and its update. The inverse block gains `move update' + update move'`.
         left: The Newton decrement g·H⁻¹g at the end of the step itself.
         count: Points taken in.
         retreats: How often the step was shortened because f was not finite.
@@ -50,24 +50,30 @@ class Settling(NamedTuple):
     decrease: Array
     expected: Array
     correction: Array
-    pairs: Array
+    pair: Array
     left: Array
     count: Array
     retreats: Array
 
 
-def _limits(problem: Problem, plan: Plan) -> tuple[int, int]:
-    """The most moves after an early step, and after a later one."""
-    if not problem.rule.controlled:
-        return 0, 0
-    early, late = plan.model.curvature.spare_gradients()
-    return _FEW_MOVES + early, _FEW_MOVES + late
+def blank_pairs(problem: Problem, state: State) -> Array:
+    """Room for the `pair` of every move."""
+    x, limit = state.point.x, _MORE_MOVES + problem.spare_gradients[1]
+    return jnp.zeros((2 * limit, x.size), x.dtype)
 
 
-def start(problem: Problem, state: State, plan: Plan) -> Settling:
+def start(state: State, plan: Plan) -> Settling:
     step, zero = plan.proposal.step, jnp.zeros_like(plan.predicted)
-    pairs = jnp.zeros((2 * max(_limits(problem, plan)[1], 1), step.size), step.dtype)
-    return Settling(state.point, zero, plan.predicted, -step, pairs, zero, np.int32(0), np.int32(0))
+    pair = jnp.zeros((2, step.size), step.dtype)
+    return Settling(state.point, zero, plan.predicted, -step, pair, zero, np.int32(0), np.int32(0))
+
+
+def solve(factor: Factor, pairs: Array, last: Settling, grad: Array) -> tuple[Array, Array, Array]:
+    """`pairs` with the last one, and the inverse block times `grad`: without them and with."""
+    row = 2 * jnp.maximum(last.count - 1, 0)
+    pairs = lax.dynamic_update_slice_in_dim(pairs, last.pair, row, 0, allow_negative_indices=False)
+    solved, weights = factor.solve(grad), matvec(pairs, grad).reshape(-1, 2)[:, ::-1].ravel()
+    return pairs, solved, solved + vecmat(weights, pairs)
 
 
 def residual(plan: Plan, point: Point) -> Array:
@@ -76,9 +82,15 @@ def residual(plan: Plan, point: Point) -> Array:
 
 
 def advance(
-    problem: Problem, state: State, plan: Plan, last: Settling, tried: Point, solved: Array
+    problem: Problem,
+    state: State,
+    plan: Plan,
+    last: Settling,
+    tried: Point,
+    solved: Array,
+    correction: Array,
 ) -> tuple[Settling, Array, Array]:
-    """Take in the point `tried`, whose residual the factor turns into `solved`.
+    """Take in the point `tried`, whose residual `solve` turns into `solved` and `correction`.
 
     Returns:
         The new state, the next target, and whether to try it.
@@ -96,7 +108,9 @@ def advance(
         return again, x + share * (tried.x - x), np.True_
 
     return lax.cond(
-        fails, retreat, lambda: _move(problem, state, plan, last, tried, solved, decrease)
+        fails,
+        retreat,
+        lambda: _move(problem, state, plan, last, tried, solved, correction, decrease),
     )
 
 
@@ -107,6 +121,7 @@ def _move(
     last: Settling,
     tried: Point,
     solved: Array,
+    correction: Array,
     decrease: Array,
 ) -> tuple[Settling, Array, Array]:
     model, proposal, noise = plan.model, plan.proposal, plan.rounding
@@ -114,8 +129,6 @@ def _move(
     keep = is_step | (decrease > 0)
 
     grad = residual(plan, tried)
-    weights = matvec(last.pairs, grad).reshape(-1, 2)[:, ::-1].ravel()
-    correction = solved + vecmat(weights, last.pairs)
     moved = jnp.where(proposal.quiescent, tried.x - last.point.x, 0)
     change, solved_change = grad - residual(plan, last.point), correction - last.correction
     curvature = dot(moved, change)
@@ -136,10 +149,9 @@ def _move(
     shrink = jnp.minimum(1, 1 / stretch)
     expected = shrink * (1 - 0.5 * shrink) * dot(grad, correction)
 
-    early_limit, limit = _limits(problem, plan)
-    early_limit, limit = early_limit - _CUT_EARLY, limit - _CUT_LATE
-    cautious = keep & (last.count < early_limit) & (stretch < _WILD)
-    persistent = (keep | informative) & (last.count < limit)
+    early_spare, spare = problem.spare_gradients
+    cautious = keep & (last.count < _FEW_MOVES + early_spare) & (stretch < _WILD)
+    persistent = (keep | informative) & (last.count < _MORE_MOVES + spare)
     persistent &= ~early & (expected > noise.value)
     if moved.size > MANY:
         # Among many variables the net fall may hide a few that were thrown into another basin,
@@ -149,8 +161,7 @@ def _move(
     go_on = (cautious | persistent) & lax.is_finite(tried.value) & (expected > 0) & (decrease != 0)
     go_on &= ~noise.hides(correction) & ~problem.meets_gtol(point) & (state.stage != Stage.START)
 
-    pairs = lax.dynamic_update_slice_in_dim(
-        last.pairs, jnp.stack([moved, update]), 2 * last.count, 0, allow_negative_indices=False
-    )
-    new = Settling(point, total, expected, correction, pairs, left, last.count + 1, last.retreats)
+    go_on &= problem.rule.controlled
+    pair = jnp.stack([moved, update])
+    new = Settling(point, total, expected, correction, pair, left, last.count + 1, last.retreats)
     return new, bounds.project(plan.reach, point.x - shrink * correction), go_on

@@ -114,7 +114,7 @@ class State(NamedTuple):
         return cls(
             point=point,
             best=point,
-            curvature=problem.blank_curvature(x, xp),
+            curvature=problem.form.blank(x, xp),
             moved=xp.asarray(False),
             soft=nobody,
             stage=zero + Stage.START.value,

@@ -61,7 +61,7 @@ class Survey(NamedTuple):
     length: Array
 
 
-def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Survey:
+def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array]:
     """The ray is the flat part of x, and a restart's offset the flat part of a generic move."""
     x, size, box, eps = state.point.x, plan.rounding.size, problem.box, problem.eps
     generic = generic_vector(x) * size
@@ -73,14 +73,21 @@ def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Survey:
         flat /= jnp.maximum(reach(flat, size), rounding.underflow(flat, eps))
         return select(k == 0, (x, restarts.DISTANCE * flat), (flat, last[1]))
 
-    ray, offset = lax.fori_loop(0, jnp.where(wanted, 1 + _ITERATIONS, 0), iterate, (generic, x))
+    ray, offset = lax.fori_loop(
+        0, jnp.where(state.stage > Stage.TEST, 1 + _ITERATIONS, 0), iterate, (generic, x)
+    )
     # Any variable may have an inflection within a few roundings, however stiff it seems.
-    offset += jnp.where(plan.model.free, restarts.LEAST * plan.rounding.x * generic / size, 0)
+    least = jnp.where(plan.model.free, restarts.LEAST * plan.rounding.x * generic / size, 0)
+    return ray, offset + least
+
+
+def start(problem: Problem, state: State, plan: Plan, ray: Array, offset: Array) -> Survey:
+    x, size, eps = state.point.x, plan.rounding.size, problem.eps
     ray *= dot(x / size, ray / size) / jnp.maximum(dot(ray / size, ray / size), 1)
 
     # The nearest floats to a minimiser are higher by the last term.
     noise = rounding.ULPS * eps * jnp.abs(state.point.value) + float(jnp.finfo(x.dtype).tiny)
-    noise += (2 * eps) ** 2 * dot(jnp.abs(plan.model.curvature.diagonal()) * x, x)
+    noise += (2 * eps) ** 2 * dot(jnp.abs(plan.model.diagonal) * x, x)
     # If the damping had to be raised, the curvature is negative beyond doubt.
     verdict = first_case((plan.proposal.control > 1, Status.STALLED), otherwise=Status.CONVERGED)
     restart = Restart(np.int32(2), offset, noise, state.num_steps, verdict)

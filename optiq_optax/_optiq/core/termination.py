@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import dot, first_case, generic_vector
+from optiq_optax._optiq.arrays import dot, first_case
 from optiq_optax._optiq.core import rounding, settling
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -80,7 +80,7 @@ def overflow(state: State) -> Array:
 
 def singularity(problem: Problem, state: State, plan: Plan, settled: Settling) -> Array:
     """The status if f is concave and ever steeper towards the edge of its domain."""
-    concave, slope = -plan.model.curvature.diagonal(), jnp.abs(plan.model.grad)
+    concave, slope = -plan.model.diagonal, jnp.abs(plan.model.grad)
     near = slope < concave * (problem.eps**1.5 * plan.rounding.size + 16 * plan.rounding.x)
     near &= (slope > 0) & (settled.retreats > 1)
     return first_case(
@@ -109,9 +109,8 @@ class Probe(NamedTuple):
 def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     """The probe joins the Newton step, the softest direction, and a move of every variable."""
     model, newton = plan.model, plan.proposal.step
-    own, moving = model.curvature.diagonal(), plan.proposal.quiescent
-    everyone = jnp.where(moving, generic_vector(own) * lax.rsqrt(own), 0)
-    pull = model.curvature.multiply(everyone)
+    own, moving = model.diagonal, plan.proposal.quiescent
+    everyone, pull = plan.everyone, plan.pull
     floor = dot(own * plan.rounding.x, plan.rounding.x) / 16 + problem.eps**2 * jnp.abs(
         state.point.value
     )

@@ -33,8 +33,7 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
     """Unless the trip was `active`, it has only taken a Hessian."""
 
     def idle() -> Outcome:
-        status = first_case((state.curvature.complete, state.status), otherwise=Status.BAD_SPARSITY)
-        return Outcome(np.False_, np.False_, state.stage, status, state.memory)
+        return Outcome(np.False_, np.False_, state.stage, state.status, state.memory)
 
     stages = [_after_start, _after_step, _after_test, *[_after_survey] * problem.surveys]
     branches = [lambda after=after: after(problem, state, plan, search) for after in stages]

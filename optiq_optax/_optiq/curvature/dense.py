@@ -1,8 +1,8 @@
 """The dense form: `jax.hessian`, taken again in a better basis where rounding hides a direction.
 
 Forming H squares the conditioning of the data, so float32 loses the soft direction of an
-intercept beside a year. The Hessian of u -> f(x + T u) does not, if the columns of T are about
-the eigenvectors of H: they pass through the data before anything is squared.
+intercept beside a year. The Hessian of u -> f(x + T u) does not, if the columns of T about
+diagonalise H: they pass through the data before anything is squared.
 """
 
 from typing import Any, NamedTuple
@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import diagonal, matvec, select, vecmat
-from optiq_optax._optiq.curvature.factors import Cholesky, InverseRoot
+from optiq_optax._optiq.arrays import diagonal, matmul, matvec, select, vecmat
+from optiq_optax._optiq.curvature.factors import Cholesky, InverseRoot, eliminate_all
 from optiq_optax._optiq.curvature.products import batch_width, products
 from optiq_optax._optiq.curvature.protocol import ridge
 from optiq_optax._optiq.tracing.objective import Objective
 
 # Up to this size elimination in `jnp` beats LAPACK.
-SMALL = 40
+SMALL = 15
 # Up to this size a product with the basis costs nothing beside the rest of a step.
 _CHEAP_BASIS = 64
 # How many products a CPU needs at once to reuse the data that it reads.
@@ -47,11 +47,6 @@ class Dense(NamedTuple):
 
     complete = np.True_
 
-    @classmethod
-    def blank(cls, x: Array, xp: Any) -> "Dense":
-        zeros = xp.zeros((x.size, x.size), x.dtype)
-        return cls(zeros, xp.zeros(zeros.shape, bool), xp.zeros(x.size, bool), zeros, zeros)
-
     def entries_at(self, objective: Objective, x: Array) -> Array:
         return _hessian(objective, x, self.basis, self.soft, np.False_)
 
@@ -67,7 +62,7 @@ class Dense(NamedTuple):
                 index,
                 [
                     lambda: (last.basis, jnp.zeros_like(x)),
-                    lambda: (last._eigenvectors(soft), jnp.zeros_like(x)),
+                    lambda: (last._first_basis(soft), jnp.zeros_like(x)),
                     last._refined_basis,
                 ],
             )
@@ -89,15 +84,19 @@ class Dense(NamedTuple):
         _, count, new = lax.while_loop(lambda carry: carry[0] < _MAX_PASSES, take, carry)
         return new, count
 
-    def _eigenvectors(self, soft: Array) -> Array:
-        """Those of the block, once it is scaled to a unit diagonal."""
+    def _first_basis(self, soft: Array) -> Array:
+        """Columns that make the block diagonal, as far as its entries show."""
         own = jnp.where(soft, jnp.abs(self.diagonal()), 0)
-        scale = jnp.where(own > 0, lax.rsqrt(own), 1)
+        scale, unit = jnp.where(own > 0, lax.rsqrt(own), 1), jnp.eye(len(own), dtype=own.dtype)
         matrix = jnp.where(soft[:, None] & soft[None, :], self.entries, 0)
         # A variable with no curvature gets an eigenvalue of its own, which keeps it apart.
-        apart = jnp.eye(len(own), dtype=bool) & (own == 0)[:, None]
-        matrix = jnp.where(apart, -2.0 * len(own), matrix * scale[:, None] * scale[None, :])
-        vectors = lax.linalg.eigh(matrix, symmetrize_input=False)[0]
+        added = jnp.where(own > 0, ridge(jnp.ones_like(own)), -2 * len(own))
+        matrix = matrix * scale[:, None] * scale[None, :] + unit * added[None, :]
+        if len(own) > SMALL:
+            vectors = lax.linalg.eigh(matrix, symmetrize_input=False)[0]
+        else:
+            vectors = eliminate_all(matrix, unit)[1]
+            vectors *= lax.rsqrt(jnp.sum(vectors**2, axis=0))[None, :]
         return jnp.where(soft, scale, 0)[:, None] * vectors
 
     def _refined_basis(self) -> tuple[Array, Array]:
@@ -105,10 +104,7 @@ class Dense(NamedTuple):
         own = diagonal(self.rebased)[:, None]
         shares = jnp.where(jnp.abs(own) > jnp.abs(own.T), jnp.clip(self.rebased / own, -1, 1), 0)
         change = 0.9 * (jnp.eye(len(own), dtype=own.dtype) - shares)  # Shrunk, to round afresh.
-        basis, rebased = jnp.matmul(
-            jnp.stack([self.basis, self.rebased]), change, precision="highest"
-        )
-        return basis, jnp.sum(change * rebased, axis=0)
+        return matmul(self.basis, change), jnp.sum(change * matmul(self.rebased, change), axis=0)
 
     def diagonal(self) -> Array:
         return diagonal(self.entries)
@@ -154,12 +150,19 @@ class Dense(NamedTuple):
             return Cholesky(zeros, jnp.zeros_like(self.soft), self.basis, no, no)
         return InverseRoot(zeros, no)
 
-    def spare_gradients(self) -> tuple[int, int]:
-        n = len(self.entries)
-        return min(n // 15, 35), min(n // 3, 145)
-
     def matrix(self) -> Array:
         return jnp.where(self.finite, self.entries, jnp.nan)
+
+
+class DenseForm(NamedTuple):
+    """The `Form` of `Dense`."""
+
+    def blank(self, x: Array, xp: Any) -> Dense:
+        zeros = xp.zeros((x.size, x.size), x.dtype)
+        return Dense(zeros, xp.zeros(zeros.shape, bool), xp.zeros(x.size, bool), zeros, zeros)
+
+    def spare_gradients(self, n: int) -> tuple[int, int]:
+        return min(n // 15, 35), min(n // 3, 145)
 
 
 def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased: Array) -> Array:
@@ -176,5 +179,5 @@ def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased
         return jnp.where(rebased, basis[:, k], jnp.arange(x.size) == k)
 
     rows = products(objective, x, seed, x.size, width)
-    project = lambda: jnp.dot(jnp.where(block[None, :], rows, 0), basis, precision="highest")  # noqa: E731
+    project = lambda: matmul(jnp.where(block[None, :], rows, 0), basis)  # noqa: E731
     return lax.cond(rebased, project, lambda: rows)

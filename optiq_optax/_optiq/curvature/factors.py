@@ -41,6 +41,14 @@ def _subtract_column(schur: Array, motion: Array, index: Array, rest: Array) -> 
     return schur - column(schur) * multipliers, motion - column(motion) * multipliers
 
 
+def eliminate_all(matrix: Array, basis: Array) -> tuple[Array, Array]:
+    """The `schur` of a whole `Elimination`, and `basis` times its `motion`."""
+    n = len(matrix)
+    return lax.fori_loop(
+        0, n, lambda k, pair: _subtract_column(*pair, k, jnp.arange(n) > k), (matrix, basis)
+    )
+
+
 class InverseRoot(NamedTuple):
     """A block's inverse as `root @ root.T`."""
 
@@ -50,10 +58,7 @@ class InverseRoot(NamedTuple):
     @classmethod
     def of(cls, matrix: Array, basis: Array) -> "InverseRoot":
         """For `basis @ inv(matrix) @ basis.T`, by elimination."""
-        n = len(matrix)
-        schur, motion = lax.fori_loop(
-            0, n, lambda k, pair: _subtract_column(*pair, k, jnp.arange(n) > k), (matrix, basis)
-        )
+        schur, motion = eliminate_all(matrix, basis)
         pivots = diagonal(schur)
         return cls(motion * lax.rsqrt(pivots)[None, :], jnp.all(pivots > 0))
 

@@ -26,6 +26,13 @@ class Curvature(Protocol):
     def complete(self) -> Array | bool:
         """False if the form is known to miss part of H."""
 
+    @property
+    def entries(self) -> Array:
+        """The numbers that `matrix` is made from."""
+
+    def _replace(self, *, entries: Array) -> Self:
+        """The same with other entries, as for a named tuple."""
+
     def evaluate(
         self, objective: Objective, x: Array, moved: Array, soft: Array
     ) -> tuple[Self, Array]:
@@ -56,11 +63,18 @@ class Curvature(Protocol):
     def resolves(self, block: Array) -> Array | bool:
         """Whether `evaluate` would gain nothing from being told that `block` is soft."""
 
-    def spare_gradients(self) -> tuple[int, int]:
-        """How many gradients a step may spend to save a Hessian, early in a solve and later."""
-
     def matrix(self) -> Any:
         """H as users get it."""
+
+
+class Form(Protocol):
+    """A pytree that says which kind of `Curvature` a solve uses."""
+
+    def blank(self, x: Array, xp: Any) -> Curvature:
+        """Zeros of the right shapes, made with `xp`, which is NumPy or `jax.numpy`."""
+
+    def spare_gradients(self, n: int) -> tuple[int, int]:
+        """How many gradients a step may spend to save a Hessian, early in a solve and later."""
 
 
 def ridge(diagonal: Array) -> Array:

@@ -49,13 +49,6 @@ class Sparse(NamedTuple):
     complete: Array
     sparsity: Sparsity
 
-    @classmethod
-    def blank(cls, sparsity: Sparsity, x: Array, xp: Any) -> "Sparse":
-        size = sparsity.rows.size
-        # The state is donated to each part of a solve, so it gets a pattern of its own.
-        pattern = jax.tree.map(xp.array, sparsity)
-        return cls(xp.zeros(size, x.dtype), xp.zeros(size, bool), xp.asarray(True), pattern)
-
     def entries_at(self, objective: Objective, x: Array) -> Array:
         return self._evaluate(objective, x)[0]
 
@@ -109,10 +102,6 @@ class Sparse(NamedTuple):
         nobody = jnp.zeros(self.sparsity.shape[0], bool)
         return SparseFactor(self.entries, nobody, np.bool_(False), self.sparsity.ldl)
 
-    def spare_gradients(self) -> tuple[int, int]:
-        spare = min(self.sparsity.num_colours // 50, 5)  # Each also takes a solve on the host.
-        return spare, spare
-
     def matrix(self) -> BCOO:
         """Both triangles."""
         rows, columns = self.sparsity.rows, self.sparsity.columns
@@ -121,6 +110,22 @@ class Sparse(NamedTuple):
         indices = jnp.concatenate([indices, _take(indices, below)[:, ::-1]])
         entries = jnp.concatenate([entries, _take(entries, below)])
         return BCOO((entries, indices), shape=self.sparsity.shape, unique_indices=True)
+
+
+class SparseForm(NamedTuple):
+    """The `Form` of `Sparse`."""
+
+    sparsity: Sparsity
+
+    def blank(self, x: Array, xp: Any) -> Sparse:
+        size = self.sparsity.rows.size
+        # The state is donated to each part of a solve, so it gets a pattern of its own.
+        pattern = jax.tree.map(xp.array, self.sparsity)
+        return Sparse(xp.zeros(size, x.dtype), xp.zeros(size, bool), xp.asarray(True), pattern)
+
+    def spare_gradients(self, n: int) -> tuple[int, int]:
+        spare = min(self.sparsity.num_colours // 50, 5)  # Each also takes a solve on the host.
+        return spare, spare
 
 
 def _take(array: Array, indices: Array) -> Array:

@@ -39,7 +39,9 @@ def _solve_traced(problem: Problem, x0: chex.ArrayTree) -> Result:
         return loop.run(problem, State.at(problem, x), _UNLIMITED)
 
     x = problem.layout.ravel(x0)
-    return _result(problem, cpu.in_turn(whole, *lax.stop_gradient((problem, x))))
+    return _result(
+        problem, cpu.arrange(whole, problem.objective.program, *lax.stop_gradient((problem, x)))
+    )
 
 
 def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
@@ -81,7 +83,7 @@ def start(problem: Problem, x0: chex.ArrayTree) -> State:
 @jax.jit
 def step(problem: Problem, state: State) -> State:
     """Go on until the answer so far has moved, or the solve ends."""
-    return cpu.in_turn(loop.step, *lax.stop_gradient((problem, state)))
+    return cpu.arrange(loop.step, problem.objective.program, *lax.stop_gradient((problem, state)))
 
 
 @jax.jit

@@ -9,14 +9,13 @@ import chex
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
 from optiq_optax._optiq.core.history import blank_history
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
-from optiq_optax._optiq.curvature.dense import Dense
-from optiq_optax._optiq.curvature.sparse import Sparse
+from optiq_optax._optiq.curvature.dense import DenseForm
+from optiq_optax._optiq.curvature.sparse import SparseForm
 from optiq_optax._optiq.curvature.sparsity import Sparsity, as_sparsity, detect
 from optiq_optax._optiq.frontends import driver, inputs
 from optiq_optax._optiq.frontends.result import Result
@@ -146,14 +145,11 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
         )
     box = inputs.as_box(solver.bounds, layout)
     objective = trace(fun, x, inputs.as_args(args), solver.has_aux)
-    if solver.sparsity is None:
-        blank_curvature = Partial(Dense.blank)
-    else:
-        blank_curvature = Partial(Sparse.blank, as_sparsity(solver.sparsity, objective))
+    sparse = solver.sparsity is not None
     return Problem(
         objective,
         box,
-        blank_curvature,
+        form=SparseForm(as_sparsity(solver.sparsity, objective)) if sparse else DenseForm(),
         gtol=None if solver.gtol is None else inputs.as_scalar(solver.gtol, layout.dtype),
         max_steps=inputs.as_scalar(solver.max_steps, np.int32),
         rule=_RULES[solver.method],

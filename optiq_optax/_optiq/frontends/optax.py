@@ -134,7 +134,9 @@ def _accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict
 def _update(
     problem: Problem, params: optax.Params, saved: OptiQUpdateState
 ) -> tuple[optax.Updates, OptiQUpdateState]:
-    return cpu.in_turn(_advance, *lax.stop_gradient((problem, params, saved)))
+    return cpu.arrange(
+        _advance, problem.objective.program, *lax.stop_gradient((problem, params, saved))
+    )
 
 
 def _advance(

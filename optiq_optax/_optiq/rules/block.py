@@ -21,7 +21,6 @@ _FIRST_CROSSINGS = 100.0
 # Where H is indefinite, this share of the gradient is added in a generic direction. Symmetry
 # could otherwise keep every step from leaving a ridge.
 _ASYMMETRY = 1e-3
-_RELIEF, _EXACT_RELIEF, _RAISE = 20.0, 100.0, 4.0
 
 
 def implicit_step(model: Model, inertia: Array, rates: Array, damping: Array) -> Proposal:
@@ -93,9 +92,9 @@ def adapt(model: Model, proposal: Proposal, ratio: Array) -> Array:
     damping, step = proposal.control, proposal.step
     # Damping far below the curvature along the step would leave the next step just as long.
     felt = -dot(model.grad, step) / dot(step, _inertia(model) * step)
-    raised = jnp.fmax(jnp.clip(-ratio, 4, _RAISE) * damping, felt / 2)
-    relief = 50 if step.size > MANY else _RELIEF
-    relieved = damping / jnp.where(jnp.abs(ratio - 1) < EXACT, _EXACT_RELIEF, relief)
+    raised = jnp.fmax(4 * damping, felt / 2)
+    relief = 50 if step.size > MANY else 20
+    relieved = damping / jnp.where(jnp.abs(ratio - 1) < EXACT, 100, relief)
     return jnp.where(ratio > GOOD, relieved, jnp.where(ratio >= POOR, damping, raised))
 
 

@@ -24,6 +24,7 @@ class Model(NamedTuple):
     Attributes:
         grad: Zero for variables that are not free.
         curvature: H.
+        diagonal: That of H.
         free: The variables that no bound holds.
         weights: Each variable's curvature, or a positive stand-in where it has next to none.
             Σ weights·s² measures a step in a way that ignores the variables' units.
@@ -32,6 +33,7 @@ class Model(NamedTuple):
 
     grad: Array
     curvature: Curvature
+    diagonal: Array
     free: Array
     weights: Array
     x: Array

@@ -42,7 +42,7 @@ def release(grad: Array, quiescent: Array) -> Array:
 def _ridge(model: Model) -> Array:
     """The rounding of the scaled diagonal."""
     eps = float(jnp.finfo(model.grad.dtype).eps)
-    return 2 * eps * jnp.maximum(jnp.abs(model.curvature.diagonal()) / model.weights, eps)
+    return 2 * eps * jnp.maximum(jnp.abs(model.diagonal) / model.weights, eps)
 
 
 def start_path(model: Model, carried: Array) -> Path:
@@ -102,7 +102,7 @@ def _time_to_boundary(step: Array, velocity: Array, radius: Array) -> Array:
 
 def propose(model: Model, radius: Array, quiescent: Array) -> Proposal:
     scale, eps = lax.sqrt(model.weights), float(jnp.finfo(radius.dtype).eps)
-    flat = jnp.where(model.curvature.diagonal() == 0, 2 * eps**2 * model.weights, 0)
+    flat = jnp.where(model.diagonal == 0, 2 * eps**2 * model.weights, 0)
     factor = model.curvature.factor(model.free, flat)
     newton = -factor.solve(model.grad)
     length, slope = norm(newton * scale), norm(model.grad / scale)
