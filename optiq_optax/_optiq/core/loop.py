@@ -75,7 +75,7 @@ def with_final_hessian(problem: Problem, state: State) -> State:
 def trip(problem: Problem, state: State) -> State:
     objective = problem.objective
     curvature, taken = state.curvature.evaluate(objective, state.point.x, state.moved, state.soft)
-    model, noise = rounding.build(problem, state.point, curvature, state.memory.start_size)
+    model, noise = rounding.build(problem, state.point, curvature, state.memory.start)
     rows, status = (
         state.history,
         first_case((curvature.complete, state.status), otherwise=Status.BAD_SPARSITY),

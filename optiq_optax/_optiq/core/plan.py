@@ -10,7 +10,7 @@ from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.rounding import Rounding
 from optiq_optax._optiq.core.state import Stage, State
-from optiq_optax._optiq.curvature.protocol import Factor
+from optiq_optax._optiq.curvature.protocol import Factor, Hidden
 from optiq_optax._optiq.rules import block
 from optiq_optax._optiq.rules.rule import Model, Proposal
 
@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     everyone: Array
     pull: Array
     soft: Array
+    hidden: Hidden
 
 
 def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
@@ -75,6 +76,8 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
 
     proposal = bounds.propose(limits, model, control, propose)
     push, softest, soft = softest_direction(model, proposal.factor, problem.eps)
+    hidden = model.curvature.hidden()
+    soft |= hidden.flat > 0
     # The entries of a soft block lose its curvature. A Newton step gains half of its slope.
     step = proposal.step
     predicted = -dot(
@@ -84,7 +87,18 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     everyone = jnp.where(proposal.quiescent & (model.diagonal > 0), push / model.diagonal, 0)
     pull = model.curvature.multiply(everyone)
     return Plan(
-        model, noise, reach, inertia, proposal, predicted, push, softest, everyone, pull, soft
+        model,
+        noise,
+        reach,
+        inertia,
+        proposal,
+        predicted,
+        push,
+        softest,
+        everyone,
+        pull,
+        soft,
+        hidden,
     )
 
 
@@ -93,7 +107,7 @@ def _flat_inertia(problem: Problem, state: State, model: Model, noise: Rounding)
     eps, gain = problem.eps, jnp.abs(state.gain)
     slope = dot(jnp.abs(model.grad), noise.size)
     # In order of stage.
-    levels = eps**0.5 * gain, noise.value, gain + noise.value, noise.worst_value + slope
+    levels = eps**0.5 * gain, noise.value / _FLAT**2, gain + noise.value, noise.worst_value + slope
     level = lax.select_n(jnp.maximum(state.stage - Stage.LOOK_AHEAD, 0), *levels)
     least = 4 * eps**2 * model.weights + rounding.underflow(level, eps)
     return _FLAT * level / noise.size**2 + least

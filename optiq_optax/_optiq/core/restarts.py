@@ -26,7 +26,9 @@ def origin(state: State) -> Array:
     return state.point.x + jnp.where(remaining == 2, offset, jnp.where(remaining == 1, -offset, 0))
 
 
-def follow(problem: Problem, old: State, state: State, planned: Restart, active: Array) -> State:
+def follow(
+    problem: Problem, old: State, state: State, planned: Restart, stationary: Array, active: Array
+) -> State:
     """Begin the `planned` restarts if the last survey asks for them, or judge the present one."""
 
     def begin() -> State:
@@ -47,6 +49,13 @@ def follow(problem: Problem, old: State, state: State, planned: Restart, active:
         )
         confirms = returned | other_minimum | ~lax.is_finite(point.value)
         stalled = (state.stage > Stage.TEST) | ((state.stage == Stage.TEST) & ~higher)
+        # Where it is level and stationary already, steps would only follow the rounding.
+        idle = (
+            (old.stage == Stage.STEP)
+            & stationary
+            & (jnp.abs(old.point.value - best.value) <= 2 * noise)
+        )
+        confirms |= idle
         ended = confirms | stalled | late
 
         # One that is stuck higher up shows a valley whose slope the steps cannot follow.
@@ -64,7 +73,9 @@ def follow(problem: Problem, old: State, state: State, planned: Restart, active:
         )
         lower = state._replace(best=point, restart=restart._replace(remaining=np.int32(0)))
         index = first_case(
-            (rise < -noise, 0), (ended & (state.status != Status.MAX_STEPS), 1), otherwise=2
+            ((rise < -noise) & ~idle, 0),
+            (ended & (state.status != Status.MAX_STEPS), 1),
+            otherwise=2,
         )
         return lax.switch(index, [lambda: lower, lambda: following, lambda: state])
 

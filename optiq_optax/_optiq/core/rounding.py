@@ -50,9 +50,9 @@ class Rounding(NamedTuple):
         return jnp.any(jnp.abs(step) > self.size / 64)
 
 
-def sizes(x: Array, start_size: Array) -> Array:
+def sizes(x: Array, start: Array) -> Array:
     """A variable that has only ever been 0 shows no unit, and gets 1."""
-    span = jnp.maximum(jnp.abs(x), start_size)
+    span = jnp.maximum(jnp.abs(x), jnp.abs(start))
     return jnp.where(span > 0, span, 1)
 
 
@@ -67,20 +67,20 @@ def underflow(like: Array, eps: float) -> float:
 
 
 def build(
-    problem: Problem, point: Point, curvature: Curvature, start_size: Array
+    problem: Problem, point: Point, curvature: Curvature, start: Array
 ) -> tuple[Model, Rounding]:
     """The model at `point`, and its rounding."""
     diagonal, terms = curvature.diagonal(), curvature.magnitude(jnp.abs(point.x))
-    model, rounding = cpu.kernel(_build, problem, point, diagonal, terms, start_size)
+    model, rounding = cpu.kernel(_build, problem, point, diagonal, terms, start)
     return model._replace(curvature=curvature), rounding
 
 
 def _build(
-    problem: Problem, point: Point, diagonal: Array, terms: Array, start_size: Array
+    problem: Problem, point: Point, diagonal: Array, terms: Array, start: Array
 ) -> tuple[Model, Rounding]:
     eps, tiny = problem.eps, underflow(point.x, problem.eps)
     x, value, own = jnp.abs(point.x), jnp.abs(point.value), jnp.abs(diagonal)
-    span, size = jnp.maximum(x, start_size), sizes(x, start_size)
+    span, size = jnp.maximum(x, jnp.abs(start)), sizes(x, start)
     slope = jnp.abs(point.grad)
     slope = jnp.where(own == 0, slope + eps**0.5 * value / size, jnp.where(span > 0, slope, 0))
     slope /= _LINEAR_REACH * size
@@ -115,7 +115,9 @@ def decrease_by_slope(start: Point, end: Point) -> Array:
     return -0.5 * along(start.grad + end.grad, end.x - start.x)
 
 
-def decrease(start: Point, end: Point, expected: Array, rounding: Rounding, eps: float) -> Array:
+def decrease(
+    start: Point, end: Point, expected: Array, rounding: Rounding, eps: float, resolved: Array
+) -> Array:
     """How far f fell, taken from the gradients where rounding hides it in the values.
 
     Gradients do not see a constant added to f, so the last steps go as well with one as without.
@@ -124,8 +126,9 @@ def decrease(start: Point, end: Point, expected: Array, rounding: Rounding, eps:
     as_expected = jnp.abs(by_slope - expected) <= 0.5 * expected
     allowed = lax.select(as_expected, rounding.worst_value, ULPS * eps * jnp.abs(start.value))
     trusted = (jnp.abs(by_value - by_slope) <= allowed) & lax.is_finite(end.value)
-    # Rounding in the gradient would drive x ever further along a line of minima.
-    unconfirmed = rounding.stationary & rounding.is_long(end.x - start.x)
+    # Rounding in the gradient would drive x ever further along a line of minima. So unless the
+    # softest direction is `resolved`, the values must bear out a long move.
+    unconfirmed = rounding.stationary & ~resolved & rounding.is_long(end.x - start.x)
     unconfirmed &= (
         jnp.maximum(4 * jnp.abs(by_value - by_slope), rounding.value) > by_slope
     ) & lax.is_finite(end.value)

@@ -96,7 +96,14 @@ def advance(
         The new state, the next target, and whether to try it.
     """
     x, noise = state.point.x, plan.rounding
-    decrease = rounding.decrease(last.point, tried, last.expected, noise, problem.eps)
+    decrease = rounding.decrease(
+        last.point,
+        tried,
+        last.expected,
+        noise,
+        problem.eps,
+        (plan.hidden.real > 0) & (plan.hidden.flat == 0),
+    )
     fails = ~lax.is_finite(tried.value) & (last.retreats < _RETREATS)
     # The last resort before a verdict is a line search along the Newton step.
     fails |= (state.stage == Stage.TEST) & ~(decrease > 0) & (last.expected > noise.value)

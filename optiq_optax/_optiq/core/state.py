@@ -33,7 +33,7 @@ class Memory(NamedTuple):
     Attributes:
         quiescent: The quiescent set.
         control: The rule's trust radius or damping.
-        start_size: |x| at the start. For a variable that started at 0, a share of its first move.
+        start: x at the start. For a variable that started at 0, a share of its first move.
         start_value: f at the start, and infinite before.
         fading: How many steps running have been long, and gained too little for f to show.
         noisy: How many steps running have begun where the gradient could be rounding.
@@ -41,7 +41,7 @@ class Memory(NamedTuple):
 
     quiescent: Array
     control: Array
-    start_size: Array
+    start: Array
     start_value: Array
     fading: Array
     noisy: Array

@@ -15,9 +15,10 @@ from optiq_optax._optiq.arrays import dot, first_case, generic_vector, select
 from optiq_optax._optiq.core import restarts, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
-from optiq_optax._optiq.core.rounding import LEVEL, reach, sizes
+from optiq_optax._optiq.core.rounding import LEVEL, reach
 from optiq_optax._optiq.core.state import Restart, Stage, State
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.protocol import ridge
 
 # f is tried at so many points near x, the first this many roundings away and each other
 # this many times as far as the last.
@@ -41,15 +42,17 @@ class Survey(NamedTuple):
     """What has been seen around x, and at x + t·ray.
 
     Attributes:
+        turned: Whether the ray has been reversed, because f rose along it.
         restart: The restarts that would follow. Its `noise` is the measured rounding of f.
         cause: The `Status` that has shown so far, or `RUNNING`.
         lowest: The lowest point.
-        change: On the way out, the last fall. Then the rise at the end of the ray that is steep.
+        change: On the way out, the last fall. Then the rise at the start of the ray.
         level, steep: Two values of t that bracket the edge of the level ground.
         length: The rise over the slope at `steep`, as a share of what is left of the ray there.
     """
 
     ray: Array
+    turned: Array
     restart: Restart
     phase: Array
     t: Array
@@ -62,37 +65,45 @@ class Survey(NamedTuple):
 
 
 def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array]:
-    """The ray is the flat part of x, and a restart's offset the flat part of a generic move."""
+    """The ray is the flat part of the way from the start, and a restart's offset the flat part of a generic move."""
     x, size, box, eps = state.point.x, plan.rounding.size, problem.box, problem.eps
     generic = generic_vector(x) * size
     if box is not None:  # The first restart leaves every bound that does not hold.
         generic = jnp.where(x <= box.lower, size, jnp.where(x >= box.upper, -size, generic))
 
+    # The wide ray is x itself, for a start that was already far out.
+    way = x - lax.select(state.stage == Stage.WIDE_RAY, jnp.zeros_like(x), state.memory.start)
+
     def iterate(k: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-        flat = plan.proposal.factor.solve(plan.inertia * last[0])
+        flat = plan.proposal.factor.solve((plan.inertia + ridge(plan.model.diagonal)) * last[0])
         flat /= jnp.maximum(reach(flat, size), rounding.underflow(flat, eps))
-        return select(k == 0, (x, restarts.DISTANCE * flat), (flat, last[1]))
+        return select(k == 0, (way, restarts.DISTANCE * flat), (flat, last[1]))
 
     ray, offset = lax.fori_loop(
         0, jnp.where(state.stage > Stage.TEST, 1 + _ITERATIONS, 0), iterate, (generic, x)
     )
     # Any variable may have an inflection within a few roundings, however stiff it seems.
     least = jnp.where(plan.model.free, restarts.LEAST * plan.rounding.x * generic / size, 0)
+    length = dot(way / size, ray / size) / jnp.maximum(dot(ray / size, ray / size), 1)
+    ray *= jnp.where(state.stage == Stage.NARROW_RAY, jnp.where(length < 0, -1, 1), length)
     return ray, offset + least
 
 
 def start(problem: Problem, state: State, plan: Plan, ray: Array, offset: Array) -> Survey:
-    x, size, eps = state.point.x, plan.rounding.size, problem.eps
-    ray *= dot(x / size, ray / size) / jnp.maximum(dot(ray / size, ray / size), 1)
+    x, eps = state.point.x, problem.eps
 
     # The nearest floats to a minimiser are higher by the last term.
     noise = rounding.ULPS * eps * jnp.abs(state.point.value) + float(jnp.finfo(x.dtype).tiny)
     noise += (2 * eps) ** 2 * dot(jnp.abs(plan.model.diagonal) * x, x)
     # If the damping had to be raised, the curvature is negative beyond doubt.
-    verdict = first_case((plan.proposal.control > 1, Status.STALLED), otherwise=Status.CONVERGED)
+    verdict = first_case(
+        (plan.proposal.control > 1, Status.STALLED), otherwise=state.restart.verdict
+    )
     restart = Restart(np.int32(2), offset, noise, state.num_steps, verdict)
     phase, t, zero = np.int32(_Phase.JITTER), x.dtype.type(_JITTER), x.dtype.type(0)
-    return Survey(ray, restart, phase, t, np.int32(Status.RUNNING), state.point, *[zero] * 4)
+    return Survey(
+        ray, np.False_, restart, phase, t, np.int32(Status.RUNNING), state.point, *[zero] * 4
+    )
 
 
 def target(state: State, plan: Plan, survey: Survey) -> Array:
@@ -112,9 +123,6 @@ def advance(
     here, eps, t, noise = state.point, problem.eps, last.t, last.restart.noise
     rise, move, level = tried.value - last.lowest.value, tried.x - last.lowest.x, LEVEL * noise
     blocked = reach(tried.x - aim, plan.rounding.size)
-    # Level ground that ends at a bound has a minimiser.
-    is_level = (jnp.abs(rise) <= level) & (blocked < restarts.DISTANCE)
-    length = rise / (rounding.along(tried.grad, last.ray) * jnp.sign(t) * (1 + t))
 
     def then(*cases: tuple[Array, _Phase], otherwise: _Phase, **fields: Any) -> Survey:
         return last._replace(phase=first_case(*cases, otherwise=otherwise), **fields)
@@ -129,51 +137,67 @@ def advance(
         t_next = jnp.where(more, _JITTER * t, _OUT)
         return then(*cases, otherwise=_Phase.OUT, t=t_next, restart=restart, cause=cause)
 
+    # Looking ahead, the way back leads to the start. Else it may lead to 0, where f may have a pole.
+    back_to = jnp.where(state.stage == Stage.LOOK_AHEAD, 4 * eps, 1 / 64).astype(t.dtype) - 1
+
+    # The narrow ray has no natural length, so it is tried at several. Rounding grows along a ray.
+    narrow = state.stage == Stage.NARROW_RAY
+    scan = jnp.where(narrow, _SPACING, 1)
+    grown = level * (1 + jnp.abs(t)) ** 2 / 4
+
     def out() -> Survey:
         # Far out, f may be all rounding. A fall is believed if the last slope accounts for it.
         expected = dot(jnp.abs(move), plan.rounding.grad) - rounding.along(last.lowest.grad, move)
-        falls = (-rise > noise * (2 + 2 * t) ** 2) & (-rise <= 2 * expected)
+        believed = -rise <= jnp.maximum(level, 2 * expected)
+        falls = believed & (-rise > noise * (2 + 2 * t) ** 2)
         far = falls & (t * reach(last.ray, plan.rounding.size) > _FAR)
         endless = far & (-2 * rise > last.change)
-        unbounded = endless & (-rise > state.gain) & plan.rounding.stationary
-        lowest = select(falls, tried, last.lowest)
-        negligible = level + eps * state.gain
-        lower = here.value - lowest.value > negligible
-        fades = (
-            (rise < 0)
-            & (-rise <= jnp.minimum(negligible, 2 * expected))
-            & (blocked < restarts.DISTANCE)
+        unbounded = (
+            endless
+            & (-rise > state.gain)
+            & (plan.rounding.stationary | (state.stage == Stage.LOOK_AHEAD))
         )
-        # The way back stops short of 0, where f may have a pole, at the scale of the start.
-        start = reach(last.ray, sizes(0 * move, state.memory.start_size))
-        back = jnp.clip(1 / start, 4 * eps, eps**0.5) - 1
+        lowest = select(falls, tried, last.lowest)
+        # A bowl can be level at one point, but not at two. Level ground that ends at a bound has
+        # a minimiser.
+        flat = believed & (rise <= grown) & (blocked < restarts.DISTANCE)
+        flat &= here.value - lowest.value <= level + eps * state.gain
+        further = ~far & (falls | (flat & (t < _SPACING * scan)))
+        turns = (rise > 0) & ~flat & ~last.turned & (lowest.value == here.value) & narrow
         return then(
-            (falls & ~far, _Phase.OUT),
-            (lower | endless, _Phase.DONE),
-            otherwise=_Phase.BACK,
-            t=jnp.where(falls & ~far, _SPACING * t, back),
+            (further | turns, _Phase.OUT),
+            (flat & ~endless, _Phase.BACK),
+            otherwise=_Phase.DONE,
+            t=jnp.where(further, _SPACING * t, jnp.where(turns, _OUT, back_to)),
+            ray=lax.select(turns, -last.ray, last.ray),
+            turned=last.turned | turns,
             cause=first_case((unbounded, Status.UNBOUNDED), otherwise=last.cause),
             lowest=lowest,
-            change=jnp.where(
-                falls & ~far, -rise, jnp.where(is_level | far | fades, 0, jnp.abs(rise))
-            ),
+            change=-rise,
         )
 
     def back() -> Survey:
-        level_ahead = last.change == 0
-        height, steep = select(level_ahead, (rise, t), (last.change, jnp.full_like(t, _OUT)))
-        one_sided = (height > LEVEL * level) & (level_ahead | is_level)
-        lowest = select(rise < -level, tried, last.lowest)
-        fields = {"t": steep / 2, "change": height, "steep": steep, "length": length}
-        return then((one_sided, _Phase.BISECT), otherwise=_Phase.DONE, lowest=lowest, **fields)
+        steep = rise > LEVEL * grown
+        return then(
+            (steep, _Phase.BISECT),
+            ((rise >= -grown) & (-t < scan**2 - 1), _Phase.BACK),
+            otherwise=_Phase.DONE,
+            t=jnp.where(steep, t / 2, _SPACING * t),
+            lowest=select(rise < -LEVEL * grown, tried, last.lowest),
+            change=rise,
+            steep=t,
+            length=jnp.where(narrow, 0, 1).astype(t.dtype),
+        )
 
     def bisect() -> Survey:
-        # Find where f leaves the level ground. A hinge starts there from zero. An asymptote has
-        # only sunk below rounding, and still takes a good part of the ray to double.
-        inside = rise <= level + jnp.where(last.change < jnp.inf, eps * last.change, 0)
-        flat, steep, kept = select(inside, (t, last.steep, last.length), (last.level, t, length))
-        lower, found = rise < -level, jnp.abs(steep - flat) < math.sqrt(eps)
-        asymptote = found & ~lower & (kept > eps ** (1 / 3))
+        # Find where f leaves the level ground. A hinge starts there from zero, and a cliff jumps.
+        # An asymptote has only sunk below rounding, and takes a good part of the ray to double.
+        inside = rise <= grown + jnp.where(last.change < jnp.inf, eps * last.change, 0)
+        length = -rise / (rounding.along(tried.grad, last.ray) * jnp.where(narrow, 1, 1 + t))
+        length = jnp.where(rise < last.change / 2, length, 0)
+        flat, steep, length = select(inside, (t, last.steep, last.length), (last.level, t, length))
+        lower, found = rise < -LEVEL * grown, flat - steep < math.sqrt(eps)
+        asymptote = found & ~lower & (length > eps ** (1 / 3))
         return then(
             (found | lower, _Phase.DONE),
             otherwise=_Phase.BISECT,
@@ -182,7 +206,7 @@ def advance(
             lowest=select(lower, tried, last.lowest),
             level=flat,
             steep=steep,
-            length=kept,
+            length=length,
         )
 
     return lax.switch(last.phase, [jitter, out, back, bisect])

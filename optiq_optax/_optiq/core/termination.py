@@ -32,7 +32,7 @@ _PROBE_ERROR = 0.25
 
 def negligible(problem: Problem, plan: Plan, point: Point) -> Array:
     """Whether the step promises less than f could show in three times the precision."""
-    return plan.predicted < problem.eps**3 * jnp.abs(point.value)
+    return jnp.abs(plan.predicted) < problem.eps**3 * jnp.abs(point.value)
 
 
 def worth_trying(problem: Problem, state: State, plan: Plan) -> Array:
@@ -53,9 +53,10 @@ def count(problem: Problem, state: State, plan: Plan, settled: Settling) -> Memo
     """The memory after an accepted step."""
     memory, point, stationary = state.memory, state.point, plan.rounding.stationary
     noisy = jnp.where(stationary, memory.noisy + 1, 0)
-    fades = plan.predicted < problem.eps * (64 * jnp.abs(point.value) + state.gain)
+    fades = settled.decrease < problem.eps * (64 * jnp.abs(point.value) + state.gain)
     fades &= plan.rounding.is_long(settled.point.x - point.x)
-    fades |= noisy % _PATIENCE >= _PATIENCE - 2
+    # Steps along a flat direction are kept short, however real its slope.
+    fades |= (plan.hidden.flat > 0) & ~stationary
     return memory._replace(fading=jnp.where(fades, memory.fading + 1, 0), noisy=noisy)
 
 
@@ -70,7 +71,7 @@ def overflow(state: State) -> Array:
     point, memory = state.point, state.memory
     largest = float(jnp.finfo(point.x.dtype).max)
     overflows = jnp.any(
-        jnp.abs(point.x) > jnp.maximum(min(largest**0.48, _HUGE), 1e3 * memory.start_size)
+        jnp.abs(point.x) > jnp.maximum(min(largest**0.48, _HUGE), 1e3 * jnp.abs(memory.start))
     )
     overflows |= point.value < jnp.minimum(-min(largest**0.75, _HUGE), 1e3 * memory.start_value)
     faded = jnp.abs(rounding.along(point.grad, point.x)) < 1e-6 * state.gain
@@ -106,6 +107,11 @@ class Probe(NamedTuple):
     side: Array
 
 
+def definite(plan: Plan) -> Array:
+    """Whether the Newton step needed no damping."""
+    return plan.proposal.control <= block.least_damping(plan.predicted)
+
+
 def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     """The probe joins the Newton step, the softest direction, and a move of every variable."""
     model, newton = plan.model, plan.proposal.step
@@ -121,9 +127,8 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     side = jnp.where(dot(force, newton) < 0, -1, 1).astype(own.dtype)  # So that they do not cancel.
     offset = jnp.where(moving, _PROBE_DISTANCE * (offset + side * newton), 0)
     force = jnp.where(moving, _PROBE_DISTANCE * (force - side * model.grad), 0)
-    definite = plan.proposal.control <= block.least_damping(own)
-    definite &= jnp.all((moving & (own > 0)) | ~model.free)
-    return Probe(offset, force, definite, own.dtype.type(1))
+    holds = definite(plan) & jnp.all((moving & (own > 0)) | ~model.free)
+    return Probe(offset, force, holds, own.dtype.type(1))
 
 
 def advance_probe(plan: Plan, last: Probe, tried: Point, solved: Array) -> Probe:

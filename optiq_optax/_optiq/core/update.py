@@ -56,12 +56,24 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
         num_steps=state.num_steps + (outcome.counts & ~exhausted).astype(jnp.int32),
         num_grads=state.num_grads + search.num_grads,
     )
+    # Beside a real direction that rounding hides, a second one may be real but fainter still.
+    real, flat = plan.hidden
+    doubt = first_case(
+        ((real > 0) & (real + flat > 1), Status.ILL_CONDITIONED),
+        otherwise=Status.CONVERGED,
+    )
+    verdict = lax.select(
+        (state.stage == Stage.TEST) & (state.restart.remaining == 0), doubt, state.restart.verdict
+    )
+    new = new._replace(restart=state.restart._replace(verdict=verdict))
     new = lax.cond(moves, lambda: _move(problem, new, point), lambda: new)
     if not problem.rule.controlled:  # Only the point that was tested can be a success.
         tested = (new.status == Status.CONVERGED) & (new.restart.remaining == 0)
         new = new._replace(best=select(tested, new.point, new.best))
     if search.survey is not None:
-        new = restarts.follow(problem, state, new, search.survey.restart, active)
+        new = restarts.follow(
+            problem, state, new, search.survey.restart, plan.rounding.stationary, active
+        )
     if problem.surveys or not problem.rule.controlled:
         returns = (new.status != Status.RUNNING) & jnp.any(jnp.abs(new.point.x - new.best.x) > 0)
         new = new._replace(point=select(returns, new.best, new.point), moved=new.moved | returns)
@@ -74,11 +86,11 @@ def _move(problem: Problem, state: State, point: Point) -> State:
     if not problem.rule.controlled:
         improves &= ~(point.value > state.best.value)
     memory = state.memory
-    size = jnp.where(memory.start_size > 0, memory.start_size, _FIRST_MOVE * jnp.abs(point.x))
+    start = jnp.where(memory.start != 0, memory.start, _FIRST_MOVE * point.x)
     state = state._replace(
         point=point,
         best=select(improves, point, state.best),
-        memory=memory._replace(start_size=size),
+        memory=memory._replace(start=start),
     )
     return state._replace(
         stage=first_case((problem.meets_gtol(point), Stage.TEST), otherwise=state.stage),
@@ -95,7 +107,7 @@ def _after_start(problem: Problem, state: State, plan: Plan, search: Search) -> 
         (usable | restarting, Status.RUNNING),
         otherwise=Status.NONFINITE,
     )
-    first = memory._replace(start_size=jnp.abs(point.x), start_value=point.value)
+    first = memory._replace(start=point.x, start_value=point.value)
     memory = select(lax.is_finite(memory.start_value), memory, first)
     memory = memory._replace(control=jnp.where(restarting, FRESH, memory.control))
     return Outcome(

@@ -15,7 +15,7 @@ from jax import Array, lax
 from optiq_optax._optiq.arrays import diagonal, matmul, matvec, select, vecmat
 from optiq_optax._optiq.curvature.factors import Cholesky, InverseRoot, eliminate_all
 from optiq_optax._optiq.curvature.products import batch_width, products
-from optiq_optax._optiq.curvature.protocol import ridge
+from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.tracing.objective import Objective
 
 # Up to this size elimination in `jnp` beats LAPACK.
@@ -26,7 +26,6 @@ _CHEAP_BASIS = 64
 _USEFUL_WIDTH = 64
 # The first change of basis resolves curvature down to about eps^1.5, and the second to eps².
 _MAX_PASSES = 3
-_FLAT_RIDGE = 64.0
 
 
 class Dense(NamedTuple):
@@ -74,7 +73,7 @@ class Dense(NamedTuple):
             # not if f itself holds a matrix such as XᵀX, whose rounding no basis can undo.
             own = diagonal(matrix)
             faint = (jnp.abs(own) < 4 * eps) & (own != 0)
-            noise = faint & (index > 1) & (jnp.abs(own - expected) > eps**1.25)
+            noise = faint & (index > 1) & ((jnp.abs(own - expected) > eps**1.25) | (own < 0))
             matrix = jnp.where(jnp.eye(x.size, dtype=bool) & noise[:, None], 0, matrix)
             again = jnp.any(lax.select(index == 0, soft, faint))
             new = Dense(entries, finite, soft & (index > 0), basis, matrix)
@@ -96,7 +95,10 @@ class Dense(NamedTuple):
             vectors = lax.linalg.eigh(matrix, symmetrize_input=False)[0]
         else:
             vectors = eliminate_all(matrix, unit)[1]
-            vectors *= lax.rsqrt(jnp.sum(vectors**2, axis=0))[None, :]
+            lengths = jnp.sum(vectors**2, axis=0)[None, :]
+            vectors = jnp.where(
+                lengths < jnp.inf, vectors * lax.rsqrt(lengths), unit
+            )  # A pivot may be 0.
         return jnp.where(soft, scale, 0)[:, None] * vectors
 
     def _refined_basis(self) -> tuple[Array, Array]:
@@ -129,11 +131,10 @@ class Dense(NamedTuple):
             return inside + jnp.where(on_diagonal, added[:, None], 0)
 
         def in_basis() -> Array:
-            # Curvature that is still lost in rounding, or negative by no more than the rounding of
-            # the data, is flat. A large ridge keeps noise in the gradient from driving x along it.
+            # A flat direction gets a large ridge, or noise in the gradient would drive x along it.
             own = diagonal(self.rebased)
             added = vecmat(jnp.where(block, shift, 0), self.basis**2)
-            added += ridge(jnp.where(own > eps**2, own, _FLAT_RIDGE))
+            added += ridge(jnp.where(jnp.abs(own) > eps**2, own, eps**-0.5))
             return self.rebased + jnp.where(on_diagonal, added[:, None], 0)
 
         if n > SMALL:
@@ -149,6 +150,12 @@ class Dense(NamedTuple):
         if len(zeros) > SMALL:
             return Cholesky(zeros, jnp.zeros_like(self.soft), self.basis, no, no)
         return InverseRoot(zeros, no)
+
+    def hidden(self) -> Hidden:
+        own, eps = diagonal(self.rebased), float(jnp.finfo(self.rebased.dtype).eps)
+        used = jnp.any(self.soft) & (vecmat(jnp.abs(self.diagonal()), self.basis**2) > 0)
+        real, flat = (own > eps**2) & (own < eps / 2), jnp.abs(own) <= eps**2
+        return Hidden(*(jnp.sum(used & kind, dtype=jnp.int32) for kind in (real, flat)))
 
     def matrix(self) -> Array:
         return jnp.where(self.finite, self.entries, jnp.nan)

@@ -1,8 +1,9 @@
 """What the solver asks of a Hessian. Each form is one file that provides it."""
 
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from optiq_optax._optiq.tracing.objective import Objective
@@ -17,6 +18,13 @@ class Factor(Protocol):
 
     def solve(self, rhs: Array) -> Array:
         """Its inverse times `rhs`, and zero outside the block."""
+
+
+class Hidden(NamedTuple):
+    """How many directions have been found to have real curvature below rounding, or none."""
+
+    real: Any = np.int32(0)
+    flat: Any = np.int32(0)
 
 
 class Curvature(Protocol):
@@ -62,6 +70,9 @@ class Curvature(Protocol):
 
     def resolves(self, block: Array) -> Array | bool:
         """Whether `evaluate` would gain nothing from being told that `block` is soft."""
+
+    def hidden(self) -> Hidden:
+        """What is known of the directions whose curvature is below the rounding of the entries."""
 
     def matrix(self) -> Any:
         """H as users get it."""

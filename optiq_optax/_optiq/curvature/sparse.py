@@ -12,7 +12,7 @@ from jax.experimental.sparse import BCOO
 from optiq_optax._optiq.arrays import generic_vector
 from optiq_optax._optiq.curvature.products import batch_width, products
 from optiq_optax._optiq.tracing.host import host_call
-from optiq_optax._optiq.curvature.protocol import ridge
+from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.curvature.ldl import LDL
 from optiq_optax._optiq.tracing.objective import Objective
 from optiq_optax._optiq.curvature.sparsity import Sparsity
@@ -101,6 +101,9 @@ class Sparse(NamedTuple):
     def empty_factor(self) -> SparseFactor:
         nobody = jnp.zeros(self.sparsity.shape[0], bool)
         return SparseFactor(self.entries, nobody, np.bool_(False), self.sparsity.ldl)
+
+    def hidden(self) -> Hidden:
+        return Hidden()
 
     def matrix(self) -> BCOO:
         """Both triangles."""

@@ -72,7 +72,7 @@ def _held(problem: Problem, state: State) -> Array:
 def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Any, Array]:
     """The variables that respond, a solver for their block, and whether that block is regular."""
     point, curvature = state.best, state.curvature
-    model, noise = rounding.build(problem, point, curvature, state.memory.start_size)
+    model, noise = rounding.build(problem, point, curvature, state.memory.start)
     # A variable that f does not use has no gradient elsewhere either. It stays where it is.
     idle = curvature.magnitude(jnp.ones_like(point.x)) == 0
     away = bounds.project(problem.box, point.x + idle * generic_vector(point.x) * noise.size)

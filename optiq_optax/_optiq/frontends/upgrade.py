@@ -39,7 +39,10 @@ def upgrade_state(saved: Any, like: Any) -> Any:
             return _conform(found, node, path)
         fields = found._asdict() if hasattr(found, "_asdict") else dict(found)
         if "span" in fields:
-            fields |= {"start_size": fields["span"], "start_value": fields["origin_value"]}
+            fields |= {
+                "start": np.where(fields["origin"], fields["origin"], fields["span"]),
+                "start_value": fields["origin_value"],
+            }
             fields |= {"fading": 0, "noisy": 0}
             fields |= {"control": FRESH} if np.size(fields["span"]) <= _RADIUS_UP_TO else {}
         return Memory(**upgrade_state(fields, node._asdict()))
