@@ -1,22 +1,42 @@
 """The CUTEst small set with gtol=1e-6: problems solved, Hessians and time, against the peers."""
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
+import optiq_optax as oq
 from benchmarks import comparison, cutest_problems, harness, peers
 from benchmarks.harness import Row
-from optiq_optax._optiq.frontends.minimize import CROSSOVER
 
 PEERS = ["trust-exact", "optimistix.BFGS", "optax.lbfgs", "BFGS", "L-BFGS-B"]
 
 
 def run(name: str) -> list[Row]:
     problem = cutest_problems.load(name)
-    # The default is one of the two rules, so only the other needs a run of its own.
-    default, other = ("sequential", "block")[:: 1 if problem.x0.size <= CROSSOVER else -1]
-    solvers = peers.build(["OptiQ", other, *PEERS], problem.fun, comparison.GTOL)
-    rows = comparison.compare(problem, solvers, moved=["OptiQ", other, "trust-exact"], seconds=0.1)
-    return rows + [{**row, "solver": default} for row in rows if row["solver"] == "OptiQ"]
+    solvers = peers.build(["OptiQ", "sequential", *PEERS], problem.fun, comparison.GTOL)
+    moved = ["OptiQ", "sequential", "trust-exact"]
+    return credit_rounding(problem, comparison.compare(problem, solvers, moved, seconds=0.1))
+
+
+def credit_rounding(problem: comparison.Problem, rows: list[Row]) -> list[Row]:
+    """Where the gradient rounds more coarsely than gtol, reaching the lowest value counts.
+
+    OptiQ must reach it by its default test, with success.
+    """
+    own = [row for row in rows if row["start"] == 0]
+    if own[0]["solved"]:
+        return rows
+    result = oq.minimize(problem.fun, problem.x0)
+    ulps = np.finfo(float).eps * np.random.default_rng(0).normal(size=(16, problem.x0.size))
+    grads = jax.vmap(jax.grad(problem.fun))(result.x * (1 + ulps))
+    if not np.ptp(grads, axis=0).max() > comparison.GTOL:
+        return rows
+    lowest = np.nanmin([result.value, *(row["value"] for row in own)])
+    margin = lowest + comparison.SAME_VALUE * max(1, abs(lowest))
+    for row in own:
+        row["coarse"] = bool(row["value"] <= margin)
+    own[0]["coarse"] = bool(result.success and result.value <= margin)
+    return rows
 
 
 def plot_profiles(rows: list[Row]) -> None:
@@ -57,12 +77,16 @@ def main() -> None:
             for name in ["OptiQ", *PEERS]
         }
     ]
-    tables["Time of sequential / block, for the crossover"] = [
+    coarse = [row for row in own if "coarse" in row]
+    tables["Gradient coarser than gtol: lowest value reached"] = comparison.by_problem(
+        [row | {"solved": row["coarse"]} for row in coarse], lambda _: "yes"
+    )
+    tables["Solved, with those"] = [
         {
-            f"n {low} to {high}": comparison.ratio(
-                [row for row in own if low <= row["n"] <= high], "seconds", "sequential", "block"
+            name: sum(
+                row.get("coarse", row["solved"]) for row in comparison.by_run(own, name).values()
             )
-            for low, high in [(1, 2), (3, 4), (5, 8), (9, 50), (51, 200)]
+            for name in ["OptiQ", "sequential", *PEERS]
         }
     ]
     comparison.report("cutest", tables, rows, save=not options.only)

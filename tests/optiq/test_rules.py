@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from optiq_optax._optiq.dense import DenseHessian
 
 import optiq_optax as oq
 from optiq_optax._optiq import block, model, published, sequential
-from optiq_optax._optiq.dense import DenseHessian
 
 pytestmark = pytest.mark.usefixtures("x64")
 N = 6

@@ -9,6 +9,7 @@ from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.rounding import LEVEL
 from optiq_optax._optiq.core.state import Restart, Stage, State
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.protocol import Hidden
 
 # A restart begins this share of the variables' size away,
 DISTANCE = 1 / 16
@@ -18,6 +19,20 @@ LEAST = 64.0
 _RETURNED = 1 / 8
 # and is given up after so many steps. Both then fit in one update of `optiq`.
 _MAX_STEPS = 45
+# Leaving a saddle or two takes fewer restarts than this.
+_CREEP = 4
+
+
+def verdict(state: State, hidden: Hidden) -> Array:
+    """The status of a flat point if its restarts find nothing lower.
+
+    It only seems flat if earlier restarts have crept down a slope that sinks below rounding, or
+    if rounding hides a second direction beside one that is known to be real.
+    """
+    doubt = (state.memory.descents >= _CREEP) | (
+        (hidden.real > 0) & (hidden.real + hidden.flat > 1)
+    )
+    return first_case((doubt, Status.ILL_CONDITIONED), otherwise=Status.CONVERGED)
 
 
 def origin(state: State) -> Array:
@@ -71,7 +86,10 @@ def follow(
             memory=state.memory._replace(noisy=np.int32(0)),
             restart=restart._replace(remaining=left, verdict=verdict, began=state.num_steps),
         )
-        lower = state._replace(best=point, restart=restart._replace(remaining=np.int32(0)))
+        memory = state.memory._replace(descents=state.memory.descents + 1)
+        lower = state._replace(
+            best=point, restart=restart._replace(remaining=np.int32(0)), memory=memory
+        )
         index = first_case(
             ((rise < -noise) & ~idle, 0),
             (ended & (state.status != Status.MAX_STEPS), 1),

@@ -124,6 +124,7 @@ def decrease(
     """
     by_value, by_slope = start.value - end.value, decrease_by_slope(start, end)
     as_expected = jnp.abs(by_slope - expected) <= 0.5 * expected
+    as_expected &= jnp.abs(by_value - by_slope) > 0.5 * expected  # Or the values will do.
     allowed = lax.select(as_expected, rounding.worst_value, ULPS * eps * jnp.abs(start.value))
     trusted = (jnp.abs(by_value - by_slope) <= allowed) & lax.is_finite(end.value)
     # Rounding in the gradient would drive x ever further along a line of minima. So unless the

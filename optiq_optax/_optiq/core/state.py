@@ -37,6 +37,7 @@ class Memory(NamedTuple):
         start_value: f at the start, and infinite before.
         fading: How many steps running have been long, and gained too little for f to show.
         noisy: How many steps running have begun where the gradient could be rounding.
+        descents: How many restarts have found a lower point.
     """
 
     quiescent: Array
@@ -45,6 +46,7 @@ class Memory(NamedTuple):
     start_value: Array
     fading: Array
     noisy: Array
+    descents: Array
 
     @classmethod
     def blank(cls, x: Array, xp: Any = jnp) -> "Memory":
@@ -54,8 +56,7 @@ class Memory(NamedTuple):
             scalar(FRESH),
             xp.zeros_like(x),
             scalar(xp.inf),
-            xp.int32(0),
-            xp.int32(0),
+            *[xp.int32(0)] * 3,
         )
 
 

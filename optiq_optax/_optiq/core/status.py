@@ -51,7 +51,8 @@ _MESSAGES = {
     Status.BAD_BOUNDS: "A lower bound is above its upper bound, or a bound is NaN. Check bounds.",
     Status.RUNNING: "The solve has not finished. Take more steps.",
     Status.ILL_CONDITIONED: (
-        "The problem is too ill-conditioned for this dtype to locate its minimum. Drop nearly "
+        "The problem is too ill-conditioned for this dtype to locate a minimum, if there is one. "
+        "Drop nearly "
         "redundant terms, centre the data (a year becomes year - 2000), or use float64."
     ),
 }

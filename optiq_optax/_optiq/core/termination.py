@@ -107,11 +107,6 @@ class Probe(NamedTuple):
     side: Array
 
 
-def definite(plan: Plan) -> Array:
-    """Whether the Newton step needed no damping."""
-    return plan.proposal.control <= block.least_damping(plan.predicted)
-
-
 def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     """The probe joins the Newton step, the softest direction, and a move of every variable."""
     model, newton = plan.model, plan.proposal.step
@@ -127,7 +122,8 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     side = jnp.where(dot(force, newton) < 0, -1, 1).astype(own.dtype)  # So that they do not cancel.
     offset = jnp.where(moving, _PROBE_DISTANCE * (offset + side * newton), 0)
     force = jnp.where(moving, _PROBE_DISTANCE * (force - side * model.grad), 0)
-    holds = definite(plan) & jnp.all((moving & (own > 0)) | ~model.free)
+    holds = (plan.proposal.control <= block.least_damping(own)) & (plan.hidden.flat == 0)
+    holds &= jnp.all((moving & (own > 0)) | ~model.free)
     return Probe(offset, force, holds, own.dtype.type(1))
 
 

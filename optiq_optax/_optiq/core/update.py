@@ -56,15 +56,8 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
         num_steps=state.num_steps + (outcome.counts & ~exhausted).astype(jnp.int32),
         num_grads=state.num_grads + search.num_grads,
     )
-    # Beside a real direction that rounding hides, a second one may be real but fainter still.
-    real, flat = plan.hidden
-    doubt = first_case(
-        ((real > 0) & (real + flat > 1), Status.ILL_CONDITIONED),
-        otherwise=Status.CONVERGED,
-    )
-    verdict = lax.select(
-        (state.stage == Stage.TEST) & (state.restart.remaining == 0), doubt, state.restart.verdict
-    )
+    fresh = (state.stage == Stage.TEST) & (state.restart.remaining == 0)
+    verdict = lax.select(fresh, restarts.verdict(state, plan.hidden), state.restart.verdict)
     new = new._replace(restart=state.restart._replace(verdict=verdict))
     new = lax.cond(moves, lambda: _move(problem, new, point), lambda: new)
     if not problem.rule.controlled:  # Only the point that was tested can be a success.

@@ -73,7 +73,7 @@ class Dense(NamedTuple):
             # not if f itself holds a matrix such as XᵀX, whose rounding no basis can undo.
             own = diagonal(matrix)
             faint = (jnp.abs(own) < 4 * eps) & (own != 0)
-            noise = faint & (index > 1) & ((jnp.abs(own - expected) > eps**1.25) | (own < 0))
+            noise = faint & (index > 1) & ((jnp.abs(own - expected) > eps**1.4) | (own < 0))
             matrix = jnp.where(jnp.eye(x.size, dtype=bool) & noise[:, None], 0, matrix)
             again = jnp.any(lax.select(index == 0, soft, faint))
             new = Dense(entries, finite, soft & (index > 0), basis, matrix)

@@ -10,12 +10,12 @@ from jax import Array, lax
 from jax.experimental.sparse import BCOO
 
 from optiq_optax._optiq.arrays import generic_vector
-from optiq_optax._optiq.curvature.products import batch_width, products
-from optiq_optax._optiq.tracing.host import host_call
-from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.curvature.ldl import LDL
-from optiq_optax._optiq.tracing.objective import Objective
+from optiq_optax._optiq.curvature.products import batch_width, products
+from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.curvature.sparsity import Sparsity
+from optiq_optax._optiq.tracing.host import host_call
+from optiq_optax._optiq.tracing.objective import Objective
 
 # One cache line of float64 for each gathered row.
 _USEFUL_WIDTH = 8

@@ -11,8 +11,8 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from optiq_optax._optiq.extras import require
 from optiq_optax._optiq.curvature.ldl import LDL
+from optiq_optax._optiq.extras import require
 from optiq_optax._optiq.tracing.objective import Objective
 
 # Analysed patterns that are kept, so that passing one again compiles nothing.

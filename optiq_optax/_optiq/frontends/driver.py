@@ -7,15 +7,12 @@ from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import select
 from optiq_optax._optiq.core import loop
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
-from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.frontends import implicit
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.tracing import cpu

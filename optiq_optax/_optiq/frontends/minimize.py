@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from optiq_optax._optiq.core.history import blank_history
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
