@@ -1,7 +1,7 @@
 """AdaptiveMomentum as published."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optiq_optax._momentum import arguments
-from optiq_optax._momentum.arithmetic import abs_sq, cosine, inner, ratio, sqrt
-from optiq_optax._momentum.core import Decision, Hyperparameters, Leaf, Signals, damped
-from optiq_optax._momentum.sums import AxisName, Terms
+from optiq_optax._momentum.arithmetic import Terms, abs_sq, cosine, inner, ratio, sqrt
+from optiq_optax._momentum.rule import Decision, Hyperparameters, Leaf, Signals, damped
+from optiq_optax._momentum.sums import AxisName
 
 
 class AdaptiveMemory(NamedTuple):
@@ -47,6 +47,7 @@ class _PublishedRule:
             beta=damped(curvature, variance, hyper),
             retained=jnp.where(memory.restart_pending, hyper.restart_factor, 1),
             mass=1 - hyper.b1**t,
+            next_mass=1 - hyper.b1 ** (t + 1),
             restarted=restarted,
             curvature=curvature,
             variance=variance,
@@ -60,9 +61,12 @@ def scale_by_adaptive_momentum(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     curvature_sensitivity: ArrayLike = 0.1,
     variance_sensitivity: ArrayLike = 0.05,
+    window: Literal["exact", "sketch"] = "exact",
     window_size: int = 10,
     restart_threshold: ArrayLike = -0.5,
     restart_factor: ArrayLike = 0.5,
@@ -75,9 +79,12 @@ def scale_by_adaptive_momentum(
     """
     return arguments.configure(
         _PublishedRule(),
-        window_size,
-        history_dtype,
-        axis_name,
+        window=window,
+        window_size=window_size,
+        history_dtype=history_dtype,
+        mu_dtype=mu_dtype,
+        nesterov=nesterov,
+        axis_name=axis_name,
         b1=b1,
         b2=b2,
         eps=eps,
@@ -96,9 +103,12 @@ def adaptive_momentum(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     curvature_sensitivity: ArrayLike = 0.1,
     variance_sensitivity: ArrayLike = 0.05,
+    window: Literal["exact", "sketch"] = "exact",
     window_size: int = 10,
     restart_threshold: ArrayLike = -0.5,
     restart_factor: ArrayLike = 0.5,
@@ -120,7 +130,7 @@ def adaptive_momentum(
         m        *= restart_factor                   if cos(g, g_prev) < restart_threshold
 
     and returns `-learning_rate * (direction + weight_decay * params)`. `update` needs `params`.
-    With both sensitivities 0 and `restart_threshold=-1` this is `optax.adamw`.
+    With both sensitivities 0 and `restart_threshold=-1` this is `optax.adam`.
 
     Args:
         learning_rate: A step size or a schedule.
@@ -128,15 +138,19 @@ def adaptive_momentum(
         b2: The decay rate of the second moment.
         eps: Added to the denominator, outside the square root.
         eps_root: Added inside the square root.
+        mu_dtype: The dtype in which `m` is stored, as in `optax.adam`.
+        nesterov: Whether to step along `beta * m + (1 - beta) * g`, as in `optax.adam`.
         curvature_sensitivity: How strongly curvature lowers the momentum.
         variance_sensitivity: How strongly variance does. A Python 0 allocates no window.
+        window: "exact" stores past gradients whole. "sketch" estimates the norms from a small
+            random projection, at about Adam's cost. A state fits only the kind that made it.
         window_size: How many gradients the variance covers, the current one included.
         restart_threshold: The cosine below which momentum is cut. -1 turns restarts off.
         restart_factor: The share of the momentum that a restart keeps.
-        weight_decay: Decoupled weight decay, as in `optax.adamw`.
+        weight_decay: Decoupled weight decay, as in `optax.adamw`, whose default is 1e-4.
         mask: A pytree of booleans, or a function that makes one from the parameters: the leaves
             that decay.
-        history_dtype: The dtype of the stored gradients. `jnp.bfloat16` halves their memory.
+        history_dtype: The dtype of an exact window. `jnp.bfloat16` halves its memory.
         axis_name: Inside `shard_map`, the mesh axis or axes over which parameters are split.
 
     Examples:
@@ -160,8 +174,11 @@ def adaptive_momentum(
         b2,
         eps,
         eps_root,
+        mu_dtype,
+        nesterov=nesterov,
         curvature_sensitivity=curvature_sensitivity,
         variance_sensitivity=variance_sensitivity,
+        window=window,
         window_size=window_size,
         restart_threshold=restart_threshold,
         restart_factor=restart_factor,

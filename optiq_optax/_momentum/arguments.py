@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optiq_optax._momentum.core import Hyperparameters, Momentum, Rule
+from optiq_optax._momentum.core import Options
+from optiq_optax._momentum.rule import Hyperparameters, Rule
 from optiq_optax._momentum.sums import AxisName
+from optiq_optax._momentum.transformation import Momentum
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -50,14 +52,29 @@ def check(**numbers: Any) -> None:
 
 
 def configure(
-    rule: Rule, window_size: Any, history_dtype: Any, axis_name: AxisName, **numbers: Any
+    rule: Rule,
+    *,
+    window: str,
+    window_size: Any,
+    history_dtype: Any,
+    mu_dtype: Any,
+    nesterov: bool,
+    axis_name: AxisName,
+    **numbers: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """The transformation that follows `rule` with these settings."""
     check(window_size=window_size, **numbers)
-    if history_dtype is not None:
-        history_dtype = _floating_dtype(history_dtype)
-    hyper = Hyperparameters(one_minus_b2=1 - numbers["b2"], **numbers)
-    momentum = Momentum(rule, hyper, window_size, history_dtype, axis_name)
+    if not isinstance(window, str) or window not in ("exact", "sketch"):
+        raise ValueError(
+            f'`window` must be "exact" or "sketch", got {window!r}. Its length is `window_size`.'
+        )
+    momentum = Momentum(
+        Options(rule, window, bool(nesterov), axis_name),
+        Hyperparameters(one_minus_b2=1 - numbers["b2"], **numbers),
+        window_size,
+        _floating_dtype("history_dtype", history_dtype),
+        _floating_dtype("mu_dtype", mu_dtype),
+    )
     return optax.GradientTransformationExtraArgs(momentum.init, momentum.update)
 
 
@@ -86,8 +103,10 @@ def with_step_size(
     )
 
 
-def _floating_dtype(value: Any) -> np.dtype:
-    error = ValueError(f"`history_dtype` must be a float of 16 bits or more, got {value!r}.")
+def _floating_dtype(name: str, value: Any) -> np.dtype | None:
+    if value is None:
+        return None
+    error = ValueError(f"`{name}` must be a float of 16 bits or more, got {value!r}.")
     try:
         dtype = jnp.result_type(value)
     except TypeError as cause:
@@ -103,8 +122,8 @@ class _StaticShapeSignature(inspect.Signature):
         bound.apply_defaults()
         if type(bound.arguments.get("window_size")) is int:
             bound.arguments["window_size"] = np.int64(bound.arguments["window_size"])
-        if bound.arguments.get("history_dtype") is not None:
-            bound.arguments["history_dtype"] = _floating_dtype(bound.arguments["history_dtype"])
+        for name in ("history_dtype", "mu_dtype"):
+            bound.arguments[name] = _floating_dtype(name, bound.arguments[name])
         return bound
 
 
@@ -112,7 +131,7 @@ def with_static_shape(factory: Factory) -> Factory:
     """Lets `optax.inject_hyperparams` wrap `factory` without `static_args`, even under `jit`.
 
     That wrapper binds the factory's signature, then traces every Python number and calls every
-    callable, `jnp.bfloat16` included. This signature binds the two arguments that fix the state's
+    callable, `jnp.bfloat16` included. This signature binds the arguments that fix the state's
     shape as NumPy objects, which it passes on untouched.
     """
     factory.__signature__ = _StaticShapeSignature.from_callable(factory)  # type: ignore[attr-defined]

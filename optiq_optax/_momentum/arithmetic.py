@@ -3,16 +3,15 @@
 import jax
 import jax.numpy as jnp
 
+# Arrays by name: each coordinate's part of several sums, or the sums themselves.
+Terms = dict[str, jax.Array]
 
-def zeros_like(parameter: jax.Array) -> jax.Array:
-    """Zeros split like `parameter`, in its dtype or float32, whichever is wider."""
+
+def working_dtype(parameter: jax.Array) -> jnp.dtype:
+    """The dtype of `parameter` or float32, whichever is wider."""
     dtype = jnp.result_type(parameter)
     is_wide = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4
-    zeros = jnp.zeros_like(parameter, dtype if is_wide else jnp.float32)
-    if isinstance(parameter, jax.core.Tracer):
-        # Under `jit`, an automatic mesh splits only what depends on the parameter's values.
-        return zeros * jnp.isnan(parameter).astype(zeros.dtype)
-    return zeros
+    return dtype if is_wide else jnp.dtype(jnp.float32)
 
 
 def real_dtype(x: jax.Array) -> jnp.dtype:

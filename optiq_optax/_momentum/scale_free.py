@@ -1,7 +1,7 @@
 """The same three mechanisms as AdaptiveMomentum, driven by signals that have no units."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optiq_optax._momentum import arguments
-from optiq_optax._momentum.arithmetic import abs_sq, cosine, inner, ratio, sqrt
-from optiq_optax._momentum.core import Decision, Hyperparameters, Leaf, Signals, damped
-from optiq_optax._momentum.sums import AxisName, Terms
+from optiq_optax._momentum.arithmetic import Terms, abs_sq, cosine, inner, ratio, sqrt
+from optiq_optax._momentum.rule import Decision, Hyperparameters, Leaf, Signals, damped
+from optiq_optax._momentum.sums import AxisName
 
 # The noise level averages curvature**2 over about 100 steps: 1/2 for independent gradients, and
 # near 0 on a smooth path, whose few sharp turns are too brief to raise it.
@@ -59,10 +59,12 @@ class _ScaleFreeRule:
         agreement = cosine(sums["agreement"], grad_norm, sqrt(sums["momentum"]))
         restarted = (signals.t > 1) & (agreement < hyper.restart_threshold - _NOISE_MARGIN * noise)
         mass = beta * memory.mass + (1 - beta)
+        divisor = mass if self.bias_correction else jnp.ones_like(mass)
         return Decision(
             beta=beta,
             retained=jnp.where(restarted, hyper.restart_factor, 1),
-            mass=mass if self.bias_correction else jnp.ones_like(mass),
+            mass=divisor,
+            next_mass=beta * divisor + (1 - beta),
             restarted=restarted,
             curvature=curvature,
             variance=variance,
@@ -76,9 +78,12 @@ def scale_by_scale_free_momentum(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     curvature_sensitivity: ArrayLike = 0.07,
     variance_sensitivity: ArrayLike = 0.1,
+    window: Literal["exact", "sketch"] = "sketch",
     window_size: int = 10,
     restart_threshold: ArrayLike = 0.0,
     restart_factor: ArrayLike = 0.5,
@@ -92,9 +97,12 @@ def scale_by_scale_free_momentum(
     """
     return arguments.configure(
         _ScaleFreeRule(bool(bias_correction)),
-        window_size,
-        history_dtype,
-        axis_name,
+        window=window,
+        window_size=window_size,
+        history_dtype=history_dtype,
+        mu_dtype=mu_dtype,
+        nesterov=nesterov,
+        axis_name=axis_name,
         b1=b1,
         b2=b2,
         eps=eps,
@@ -113,9 +121,12 @@ def scale_free_momentum(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     curvature_sensitivity: ArrayLike = 0.07,
     variance_sensitivity: ArrayLike = 0.1,
+    window: Literal["exact", "sketch"] = "sketch",
     window_size: int = 10,
     restart_threshold: ArrayLike = 0.0,
     restart_factor: ArrayLike = 0.5,
@@ -149,18 +160,22 @@ def scale_free_momentum(
         b2: The decay rate of the second moment.
         eps: Added to the denominator, outside the square root.
         eps_root: Added inside the square root.
+        mu_dtype: The dtype in which `m` is stored, as in `optax.adam`.
+        nesterov: Whether to step along `beta * m + (1 - beta) * g`, as in `optax.adam`.
         curvature_sensitivity: How strongly a changing gradient lowers the momentum.
         variance_sensitivity: How strongly variance does. A Python 0 allocates no window.
+        window: "exact" stores past gradients whole. "sketch" estimates the norms from a small
+            random projection, at about Adam's cost. A state fits only the kind that made it.
         window_size: How many gradients the variance covers, the current one included.
         restart_threshold: The cosine between gradient and momentum below which momentum is cut
             when there is no noise. -1 turns restarts off.
         restart_factor: The share of the momentum that a restart keeps.
         bias_correction: Whether to divide `m` by one minus the product of all betas, so that the
             first step has full length as in Adam. Without it the steps build up from rest.
-        weight_decay: Decoupled weight decay, as in `optax.adamw`.
+        weight_decay: Decoupled weight decay, as in `optax.adamw`, whose default is 1e-4.
         mask: A pytree of booleans, or a function that makes one from the parameters: the leaves
             that decay.
-        history_dtype: The dtype of the stored gradients. `jnp.bfloat16` halves their memory.
+        history_dtype: The dtype of an exact window. `jnp.bfloat16` halves its memory.
         axis_name: Inside `shard_map`, the mesh axis or axes over which parameters are split.
 
     Examples:
@@ -180,8 +195,11 @@ def scale_free_momentum(
         b2,
         eps,
         eps_root,
+        mu_dtype,
+        nesterov=nesterov,
         curvature_sensitivity=curvature_sensitivity,
         variance_sensitivity=variance_sensitivity,
+        window=window,
         window_size=window_size,
         restart_threshold=restart_threshold,
         restart_factor=restart_factor,

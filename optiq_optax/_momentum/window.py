@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optiq_optax._momentum import ring
-from optiq_optax._momentum.arithmetic import abs_sq, times, weighted
-from optiq_optax._momentum.sums import AxisName, Terms, tree_sums
+from optiq_optax._momentum import ring, xla
+from optiq_optax._momentum.arithmetic import Terms, abs_sq, times, weighted
+from optiq_optax._momentum.rule import Leaf, Rule
+from optiq_optax._momentum.sums import AxisName, tree_sums
 
 # The sum's relative error is at most about this many roundings. On steady gradients it means one
 # pass over the rings in this many laps.
@@ -46,7 +47,36 @@ def init(zeros: optax.Updates, window_size: int, history_dtype: Any, dtype: Any)
     )
 
 
-class Slide:
+def measure(
+    rule: Rule,
+    axis_name: AxisName,
+    grads: list[jax.Array],
+    params: list[jax.Array] | None,
+    state: Any,
+) -> tuple[Terms, jax.Array, Any]:
+    """The rule's sums, the variance summed over coordinates, and `state` with its window moved."""
+    dtype = state.stats.beta.dtype
+    slide = state.window and _Slide(state.window, grads, state.count, axis_name)
+    previous = state.previous_grad or [slide.newest(index) for index in range(len(grads))]
+
+    per_leaf = []
+    for index, grad in enumerate(grads):
+        step = params and params[index] - state.previous_params[index]
+        leaf = Leaf(grad, previous[index], state.mu[index].astype(grad.dtype), step)
+        per_leaf.append(rule.terms(leaf) | (slide.terms(index, previous[index]) if slide else {}))
+    sums = tree_sums(per_leaf, dtype, axis_name)
+
+    variance, window = slide.finish(sums, previous) if slide else (jnp.zeros((), dtype), None)
+    previous_grad, previous_params = xla.after_reads(
+        [*sums.values(), window.squared_deviations] if window else sums.values(),
+        (state.previous_grad and grads, params),
+        (state.previous_grad, state.previous_params),
+    )
+    moved = {"previous_grad": previous_grad, "previous_params": previous_params, "window": window}
+    return sums, variance, state._replace(**moved)
+
+
+class _Slide:
     """One step of a window whose trees are lists of non-empty leaves."""
 
     def __init__(
@@ -89,8 +119,7 @@ class Slide:
         variance = total * self.share_in
 
         remaining, turnover = total - removed, state.turnover + added
-        # Using every sum here also makes XLA finish reading the state before it writes any.
-        stale = (turnover > _MAX_TURNOVER * remaining) | ~jnp.isfinite(sum(sums.values(), turnover))
+        stale = (turnover > _MAX_TURNOVER * remaining) | ~jnp.isfinite(turnover + remaining)
         offsets = []
         for index, grad in enumerate(self.grads):
             entering, leaving = self._deviations(index, previous[index])
@@ -98,9 +127,10 @@ class Slide:
             offsets.append(state.mean_offset[index] - (grad - previous[index]) + shift)
 
         older = jnp.minimum(self.held, self.slots - 1).astype(jnp.int32)
-        offsets, remaining, cursor = _refresh(
+        offsets, remaining = _refresh(
             self.axis_name, offsets, remaining, stale, state.rings, self.grads, state.cursor, older
         )
+        cursor = xla.after_reads([*sums.values(), remaining], state.cursor, jnp.int32(0))
         rings = [
             ring.write(stored, cursor, grad, self.local)
             for stored, grad in zip(state.rings, self.grads, strict=True)
@@ -125,28 +155,23 @@ def _refresh(
     grads: list[jax.Array],
     cursor: jax.Array,
     older: jax.Array,
-) -> tuple[list[jax.Array], jax.Array, jax.Array]:
+) -> tuple[list[jax.Array], jax.Array]:
     """If `stale`, recomputes the moments of `grads` and the `older` slots before the cursor.
 
-    This is a loop that usually makes no trip, since `lax.cond` would copy the offsets. It ends at
-    `cursor`, and writing the rings at the returned value makes XLA do so last, in place.
+    Otherwise the loop over those slots makes no trip.
     """
     slots, dtype = rings[0].size // grads[0].size, squared_deviations.dtype
     first = jnp.where(stale, cursor - older, cursor)
 
-    def deviations(slot: jax.Array, offsets: list[jax.Array]) -> list[jax.Array]:
-        slot, local = slot % slots, axis_name is not None
-        leaves = zip(rings, grads, offsets, strict=True)
-        return [(ring.read(stored, slot, g, local) - g) - offset for stored, g, offset in leaves]
-
     def add_slot(carry: _Pass) -> _Pass:
         seen = (carry.slot - first + 1).astype(dtype)
         share = 1 / (seen + 1)
-        terms = [{"total": abs_sq(d)} for d in deviations(carry.slot, carry.offsets)]
-        total = tree_sums(terms, dtype, axis_name)["total"]
-        # The comparison is false. It makes XLA read the slot again instead of storing a copy.
-        again = deviations(jnp.where(1 / total < 0, 0, carry.slot), carry.offsets)
-        offsets = [o + times(share, d) for o, d in zip(carry.offsets, again, strict=True)]
+        deviations = [
+            (ring.read(stored, carry.slot % slots, grad, axis_name is not None) - grad) - offset
+            for stored, grad, offset in zip(rings, grads, carry.offsets, strict=True)
+        ]
+        total = tree_sums([{"total": abs_sq(d)} for d in deviations], dtype, axis_name)["total"]
+        offsets = [o + times(share, d) for o, d in zip(carry.offsets, deviations, strict=True)]
         return _Pass(carry.slot + 1, offsets, carry.squared_deviations + seen * share * total)
 
     offsets = [
@@ -155,10 +180,10 @@ def _refresh(
     ]
     start = _Pass(first, offsets, jnp.where(stale, 0, squared_deviations))
     end = lax.while_loop(lambda carry: carry.slot < cursor, add_slot, start)
-    return end.offsets, end.squared_deviations, end.slot
+    return end.offsets, end.squared_deviations
 
 
 @_refresh.defjvp
 def _refresh_jvp(axis_name: AxisName, primals: Any, tangents: Any) -> tuple[Any, Any]:
     # A refresh only removes rounding error, so its derivative is the identity.
-    return _refresh(axis_name, *primals), (tangents[0], tangents[1], tangents[5])
+    return _refresh(axis_name, *primals), (tangents[0], tangents[1])

@@ -1,5 +1,7 @@
 """Both rules in plain float64 NumPy, and helpers that run a transformation beside them."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ def adaptive(
     window_size=10,
     restart_threshold=-0.5,
     restart_factor=0.5,
+    nesterov=False,
 ):
     m = v = restarts = 0
     for t, g in enumerate(grads, start=1):
@@ -34,7 +37,10 @@ def adaptive(
         beta = b1 / (1 + curvature_sensitivity * curvature + variance_sensitivity * variance)
         m = beta * m + (1 - beta) * g
         v = b2 * v + (1 - b2) * abs(g) ** 2
-        direction = m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t) + eps_root) + eps)
+        m_hat = m / (1 - b1**t)
+        if nesterov:
+            m_hat = beta * m / (1 - b1 ** (t + 1)) + (1 - beta) * g / (1 - b1**t)
+        direction = m_hat / (np.sqrt(v / (1 - b2**t) + eps_root) + eps)
         if t > 1 and cos(g, grads[t - 2]) < restart_threshold:
             m, restarts = restart_factor * m, restarts + 1
         yield direction, beta, curvature, variance, restarts
@@ -53,6 +59,7 @@ def scale_free(
     restart_threshold=0.0,
     restart_factor=0.5,
     bias_correction=False,
+    nesterov=False,
 ):
     m = previous = np.zeros_like(grads[0])
     v, noise, restarts, product = 0, 0, 0, 1
@@ -68,13 +75,23 @@ def scale_free(
         if t > 1 and cos(g, m) < restart_threshold - 2 * noise:
             m, restarts = restart_factor * m, restarts + 1
         m, product, previous = beta * m + (1 - beta) * g, product * beta, g
-        direction = m / (1 - product * bias_correction) / (np.sqrt(v_hat + eps_root) + eps)
+        missing = product * bias_correction
+        m_hat = m / (1 - missing)
+        if nesterov:
+            m_hat = beta * m / (1 - beta * missing) + (1 - beta) * g / (1 - missing)
+        direction = m_hat / (np.sqrt(v_hat + eps_root) + eps)
         yield direction, beta, curvature, variance, restarts
 
 
 class Variant:
+    """A rule with a kind of window. A sketch is exact on the small trees that most tests use."""
+
     def __init__(self, optimizer, scale_by, rule):
         self.optimizer, self.scale_by, self.rule = optimizer, scale_by, rule
+
+    def with_window(self, window):
+        factories = (functools.partial(f, window=window) for f in (self.optimizer, self.scale_by))
+        return Variant(*factories, self.rule)
 
     def expected(self, grads, params, **settings):
         """Directions and stats, stacked over steps, for trees stacked over steps."""
@@ -87,7 +104,18 @@ VARIANTS = {
     "adaptive": Variant(oq.adaptive_momentum, oq.scale_by_adaptive_momentum, adaptive),
     "scale_free": Variant(oq.scale_free_momentum, oq.scale_by_scale_free_momentum, scale_free),
 }
-both_variants = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+EXACT = {name: variant.with_window("exact") for name, variant in VARIANTS.items()}
+SKETCHED = {name: variant.with_window("sketch") for name, variant in VARIANTS.items()}
+_OTHER_WINDOW = [
+    pytest.param(EXACT["scale_free"], id="scale_free_exact", marks=pytest.mark.slow),
+    pytest.param(SKETCHED["adaptive"], id="adaptive_sketch", marks=pytest.mark.slow),
+]
+every_variant = pytest.mark.parametrize(
+    "variant", [*(pytest.param(v, id=name) for name, v in VARIANTS.items()), *_OTHER_WINDOW]
+)
+exact_variants = pytest.mark.parametrize(
+    "variant", [pytest.param(EXACT["adaptive"], id="adaptive"), _OTHER_WINDOW[0]]
+)
 
 
 def flat(stacked):

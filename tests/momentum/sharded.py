@@ -11,7 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optiq_optax as oq
-from tests.momentum.reference import VARIANTS, assert_close, at, sequences
+from tests.momentum import sketch_reference
+from tests.momentum.reference import EXACT, SKETCHED, VARIANTS, assert_close, at, sequences
 
 SHAPES = {"columns": (3, 8), "long": (4400,), "rows": (8, 3), "scalar": (), "whole": (5,)}
 COLLECTIVE = re.compile(
@@ -85,8 +86,75 @@ def check_updates(variant, mesh, specs, axis_name=None, check_vma=True, **settin
     assert_exchanges_only_scalars(update.lower(grad, state, point).compile())
 
 
+LARGE = {
+    "bias": (48,),
+    "columns": (60, 96),
+    "embedding": (1200, 48),
+    "kernel": (3, 3, 24, 48),
+    "long": (12 * 1009,),
+    "round": (2520,),
+    "rows": (96, 60),
+    "scalar": (),
+    "small": (6, 12),
+    "thin": (3, 3600),
+    "tiled": (72, 72),
+    "whole": (50, 50),
+}
+
+
+def large_specs(x, y):
+    specs = dict.fromkeys(["bias", "embedding", "long", "round", "rows"], P(x))
+    specs |= dict.fromkeys(["columns", "small", "thin"], P(None, y))
+    tiled = P(x, y) if x != y else P(x)
+    return specs | {"kernel": P(None, None, None, y), "scalar": P(), "tiled": tiled, "whole": P()}
+
+
+def check_sketch(variant, mesh, specs, axis_name=None, check_vma=True):
+    """The sketch is the one that NumPy makes of the unsharded leaves, and none is gathered."""
+    grads, params = sequences({name: LARGE[name] for name in specs}, steps=3)
+    optimizer = variant.scale_by(axis_name=axis_name)
+    state, update = optimizer.init(place(at(params, 0), mesh, specs)), optimizer.update
+    split = state_specs(optimizer, state, specs)
+    state = place(state, mesh, split) if jax.process_count() == 1 else state
+    if axis_name:
+        options = {"in_specs": (specs, split, specs), "out_specs": (specs, split)}
+        update = jax.shard_map(update, mesh=mesh, check_vma=check_vma, **options)
+    inputs = [[place(at(tree, step), mesh, specs) for tree in (grads, params)] for step in range(3)]
+    update = jax.jit(update, donate_argnums=1).lower(inputs[0][0], state, inputs[0][1]).compile()
+    for step, (grad, point) in enumerate(inputs):
+        _, state = update(grad, state, point)
+        expected = sketch_reference.sketch(at(grads, step))
+        assert_close(np.asarray(state.window.sketched_grads)[:1], expected[None], 1e-5)
+    assert_split_like_parameters(optimizer, state, mesh, specs)
+    text = update.as_text()
+    assert "all-gather" not in text and "all-to-all" not in text
+    for result in COLLECTIVE.findall(text):
+        for shape in re.findall(r"\[([\d,]+)\]", result):
+            assert np.prod(np.array(shape.split(","), int)) <= 16 * 128, result
+
+
+def sketch_on_automatic_meshes():
+    check_sketch(SKETCHED["scale_free"], make_mesh((4,), ("x",)), large_specs("x", "x"))
+
+
+def sketch_on_other_meshes():
+    check_sketch(SKETCHED["adaptive"], make_mesh((3,), ("x",)), large_specs("x", "x"))
+    mesh = make_mesh((2, 2), ("x", "y"), AxisType.Explicit)
+    check_sketch(SKETCHED["scale_free"], mesh, large_specs("x", "y"))
+    with jax.set_mesh(mesh):
+        check_sketch(SKETCHED["scale_free"], mesh, large_specs(("x", "y"), ("x", "y")))
+
+
+def sketch_in_shard_map():
+    line, square = make_mesh((4,), ("x",)), make_mesh((2, 2), ("x", "y"))
+    check_sketch(SKETCHED["adaptive"], line, large_specs("x", "x"), "x")
+    check_sketch(SKETCHED["scale_free"], square, large_specs("x", "y"), ("x", "y"))
+    specs = {"columns": P(None, "x"), "long": P("x")}
+    check_sketch(SKETCHED["scale_free"], line, specs, "x", check_vma=False)
+
+
 def meshes():
-    for variant in VARIANTS.values():
+    for variant in EXACT.values():
         check_updates(variant, make_mesh((4,), ("x",)), specs_over("x"))
         mesh = make_mesh((2, 2), ("x", "y"), AxisType.Explicit)
         with jax.set_mesh(mesh):
@@ -96,7 +164,7 @@ def meshes():
 
 def shard_map():
     line, square = make_mesh((4,), ("x",)), make_mesh((2, 2), ("x", "y"))
-    for variant in VARIANTS.values():
+    for variant in EXACT.values():
         check_updates(variant, square, specs_over("x") | {"rows": P("y")}, ("x", "y"))
         check_updates(variant, line, {"rows": P("x")}, "x", check_vma=False)
 
@@ -118,11 +186,12 @@ def nnx_models():
             optimizer = nnx.Optimizer(model, variant.optimizer(0.05), wrt=nnx.Param)
             for x in inputs:
                 step(model, optimizer, place(x, mesh, P("x")))
-            ring = optimizer.opt_state[0].window.rings["kernel"].get_value()
-            assert ring.sharding.is_equivalent_to(NamedSharding(mesh, P(*kernel_axes)), 2)
+            state = optimizer.opt_state[0]
+            split = getattr(state.window, "rings", state.mu)["kernel"].get_value()
+            assert split.sharding.is_equivalent_to(NamedSharding(mesh, P(*kernel_axes)), 2)
             return np.asarray(model.kernel.get_value())
 
-    for variant in VARIANTS.values():
+    for variant in [*EXACT.values(), VARIANTS["scale_free"]]:
         expected = train(variant, make_mesh((1,), ("x",)), (None, None))
         for kind in (AxisType.Auto, AxisType.Explicit):
             for kernel_axes in [(None, None), ("x", None)]:
@@ -133,8 +202,9 @@ def nnx_models():
 def two_processes(address, process_id):
     jax.distributed.initialize(address, 2, int(process_id), coordinator_bind_address=address)
     assert (jax.local_device_count(), jax.device_count()) == (2, 4)
-    for variant in VARIANTS.values():
+    for variant in EXACT.values():
         check_updates(variant, make_mesh((4,), ("x",)), specs_over("x"))
+    check_sketch(SKETCHED["scale_free"], make_mesh((4,), ("x",)), large_specs("x", "x"))
 
 
 if __name__ == "__main__":

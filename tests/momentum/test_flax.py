@@ -14,10 +14,11 @@ from flax.training.train_state import TrainState
 
 import optiq_optax as oq
 from tests.momentum.reference import (
+    EXACT,
     VARIANTS,
     assert_close,
     at,
-    both_variants,
+    every_variant,
     flat,
     replay,
     sequences,
@@ -33,7 +34,7 @@ def assert_trained_by_rule(variant, history, stats):
     np.testing.assert_allclose(stats.beta, expected.beta[-1], rtol=3e-5)
 
 
-@both_variants
+@every_variant
 def test_nnx_optimizer_with_donation_traces_once(variant):
     model = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, variant.optimizer(0.05), wrt=nnx.Param)
@@ -54,7 +55,7 @@ def test_nnx_optimizer_with_donation_traces_once(variant):
     assert_trained_by_rule(variant, history, oq.momentum_stats(optimizer.opt_state))
 
 
-@both_variants
+@every_variant
 def test_linen_train_state_with_partitioned_parameters_and_donation_traces_once(variant):
     kernel_init = linen.with_partitioning(linen.initializers.lecun_normal(), (None, "model"))
     model = linen.Dense(3, kernel_init=kernel_init)
@@ -75,7 +76,11 @@ def test_linen_train_state_with_partitioned_parameters_and_donation_traces_once(
     assert len(traces) == 1
     assert_trained_by_rule(variant, history, oq.momentum_stats(state.opt_state))
     specs = linen.get_partition_spec(state)
-    assert specs.opt_state[0].window.rings == specs.params
+    window = specs.opt_state[0].window
+    if hasattr(window, "rings"):
+        assert window.rings == specs.params
+    else:
+        assert set(jax.tree.leaves(window)) == {jax.P()}
 
 
 def state_after(optimizer, grads, params, steps):
@@ -85,7 +90,7 @@ def state_after(optimizer, grads, params, steps):
     return state
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("history_dtype", [None, jnp.bfloat16])
 def test_an_orbax_checkpoint_continues_bit_for_bit(variant, history_dtype, tmp_path):
     grads, params = sequences()
@@ -99,16 +104,23 @@ def test_an_orbax_checkpoint_continues_bit_for_bit(variant, history_dtype, tmp_p
     chex.assert_trees_all_equal(replay(optimizer, *rest, restored), replay(optimizer, *rest, state))
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", EXACT)
 def test_a_checkpoint_from_version_0_1_still_opens(name):
     """It holds each variant's `state_after` 5 of these steps. Never regenerate it."""
     grads, params = stored_sequences()
-    optimizers = {key: v.optimizer(1.0, window_size=4) for key, v in VARIANTS.items()}
+    optimizers = {key: v.optimizer(1.0, window_size=4) for key, v in EXACT.items()}
     target = {key: optimizer.init(at(params, 0)) for key, optimizer in optimizers.items()}
     with ocp.StandardCheckpointer() as checkpointer:
         states = checkpointer.restore(Path(__file__).parent / "checkpoint_0_1", target)
     updates, _ = replay(optimizers[name], *at((grads, params), slice(5, None)), states[name])
-    assert_close(updates, -VARIANTS[name].expected(grads, params, window_size=4)[0][5:])
+    assert_close(updates, -EXACT[name].expected(grads, params, window_size=4)[0][5:])
+
+
+def test_a_checkpoint_from_version_0_1_does_not_open_as_a_sketch():
+    params = at(stored_sequences()[1], 0)
+    target = {key: v.optimizer(1.0, window_size=4).init(params) for key, v in VARIANTS.items()}
+    with ocp.StandardCheckpointer() as checkpointer, pytest.raises(ValueError, match="sketched"):
+        checkpointer.restore(Path(__file__).parent / "checkpoint_0_1", target)
 
 
 def stored_sequences():

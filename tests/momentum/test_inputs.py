@@ -8,16 +8,18 @@ import pytest
 
 import optiq_optax as oq
 from tests.momentum.reference import (
+    adaptive,
     assert_close,
     assert_follows_rule,
     at,
-    both_variants,
+    every_variant,
+    exact_variants,
     replay,
     sequences,
 )
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_is_computed_in_float32(variant, dtype):
     grads, params = sequences(dtype=dtype)
@@ -29,7 +31,7 @@ def test_half_precision_is_computed_in_float32(variant, dtype):
     np.testing.assert_allclose(stats.beta, expected_stats.beta, rtol=3e-5)
 
 
-@both_variants
+@every_variant
 def test_complex_scalar_empty_and_none_leaves_under_strict_promotion(variant):
     grads, params = sequences({"scalar": (), "empty": (0, 3), "hollow": (2, 0), "z": (2, 3)})
     for tree in (grads, params):
@@ -38,7 +40,7 @@ def test_complex_scalar_empty_and_none_leaves_under_strict_promotion(variant):
         assert_follows_rule(variant, grads, params)
 
 
-@both_variants
+@every_variant
 def test_mixed_precisions_keep_their_dtypes(variant):
     grads, params = sequences()
     for tree in (grads, params):
@@ -49,7 +51,7 @@ def test_mixed_precisions_keep_their_dtypes(variant):
     assert_close(directions, variant.expected(grads, params)[0])
 
 
-@both_variants
+@every_variant
 def test_a_gradient_of_none_freezes_its_parameter(variant):
     grads, params = sequences()
     directions, _ = replay(variant.scale_by(), grads | {"b": None}, params)
@@ -58,7 +60,7 @@ def test_a_gradient_of_none_freezes_its_parameter(variant):
     assert_close(directions, expected[:, 3:])
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("params", [{}, {"a": None, "b": jnp.zeros(0)}])
 def test_a_tree_without_coordinates(variant, params):
     optimizer = variant.optimizer(0.1)
@@ -66,7 +68,7 @@ def test_a_tree_without_coordinates(variant, params):
     assert jax.tree.structure(updates) == jax.tree.structure(params)
 
 
-@both_variants
+@every_variant
 def test_python_floats_without_jit(variant):
     grads, params = sequences({"x": (2,)}, steps=12)
     optimizer = variant.scale_by()
@@ -77,7 +79,7 @@ def test_python_floats_without_jit(variant):
     assert_close(np.array(directions), variant.expected(grads, params)[0])
 
 
-@both_variants
+@exact_variants
 @pytest.mark.parametrize(
     "settings, limit",
     [({}, 52), ({"history_dtype": jnp.bfloat16}, 38), ({"variance_sensitivity": 0}, 16)],
@@ -85,11 +87,11 @@ def test_python_floats_without_jit(variant):
 def test_bytes_a_parameter(variant, settings, limit):
     state = variant.optimizer(0.1, **settings).init(jnp.zeros((10, 10)))
     arrays = [x for x in jax.tree.leaves(state) if x.ndim]
-    has_params = variant.optimizer is oq.adaptive_momentum
+    has_params = variant.rule is adaptive
     assert sum(x.nbytes for x in arrays) == 100 * (limit if has_params else limit - 4)
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize(
     "name, value",
     [
@@ -103,6 +105,9 @@ def test_bytes_a_parameter(variant, settings, limit):
         ("eps_root", -1e-9),
         ("curvature_sensitivity", -1),
         ("variance_sensitivity", float("inf")),
+        ("window", "sketched"),
+        ("window", 10),
+        ("mu_dtype", jnp.int32),
         ("window_size", 0),
         ("window_size", 2.5),
         ("restart_threshold", 1.5),

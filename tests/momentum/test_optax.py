@@ -6,10 +6,18 @@ import numpy as np
 import optax
 import pytest
 
-from tests.momentum.reference import assert_close, at, both_variants, flat, replay, sequences
+from tests.momentum.reference import (
+    assert_close,
+    at,
+    every_variant,
+    exact_variants,
+    flat,
+    replay,
+    sequences,
+)
 
 
-@both_variants
+@every_variant
 def test_chain_with_clipping_masked_decay_and_warm_up_from_zero(variant):
     targets, start = sequences()[0], at(sequences()[1], 0)
     schedule = optax.warmup_cosine_decay_schedule(0.0, 0.3, 5, 30)
@@ -32,7 +40,7 @@ def test_chain_with_clipping_masked_decay_and_warm_up_from_zero(variant):
     assert_close(updates, -rates * (variant.expected(clipped, params)[0] + decay))
 
 
-@both_variants
+@every_variant
 def test_multi_steps_sees_the_mean_gradient(variant):
     grads, params = sequences(steps=36)
     updates, _ = replay(optax.MultiSteps(variant.scale_by(), 3), grads, params)
@@ -41,7 +49,7 @@ def test_multi_steps_sees_the_mean_gradient(variant):
     np.testing.assert_array_equal(flat(updates)[::3], 0)
 
 
-@both_variants
+@every_variant
 @pytest.mark.parametrize("wrapper", ["masked", "partition"])
 def test_only_the_selected_leaves_enter_the_signals(variant, wrapper):
     grads, params = sequences()
@@ -56,7 +64,7 @@ def test_only_the_selected_leaves_enter_the_signals(variant, wrapper):
     np.testing.assert_array_equal(updates["b"], grads["b"])
 
 
-@both_variants
+@every_variant
 def test_apply_if_finite_skips_a_bad_step_entirely(variant):
     grads, params = sequences()
     grads["w"][6, 0, 0] = np.nan
@@ -65,7 +73,7 @@ def test_apply_if_finite_skips_a_bad_step_entirely(variant):
     assert_close(at(updates, good), variant.expected(at(grads, good), at(params, good))[0])
 
 
-@both_variants
+@exact_variants
 def test_tree_map_params_reaches_every_array(variant):
     optimizer = variant.optimizer(0.1, history_dtype=jnp.bfloat16)
     state = optimizer.init(at(sequences()[1], 0))
@@ -75,7 +83,7 @@ def test_tree_map_params_reaches_every_array(variant):
     assert ranks == jax.tree.map(jnp.ndim, state)
 
 
-@both_variants
+@every_variant
 def test_inject_hyperparams_needs_no_static_args(variant):
     grads, params = sequences(dtype=jnp.bfloat16)
     grads, params = jax.tree.map(np.float32, (grads, params))
@@ -89,7 +97,7 @@ def test_inject_hyperparams_needs_no_static_args(variant):
     assert_close(replay(optimizer, grads, params, state)[0], -rates * expected)
 
 
-@both_variants
+@every_variant
 def test_inject_hyperparams_through_a_factory_that_traces_the_window_size(variant):
     grads, params = sequences()
     factory = optax.inject_hyperparams(lambda size: variant.scale_by(window_size=size))
@@ -98,7 +106,7 @@ def test_inject_hyperparams_through_a_factory_that_traces_the_window_size(varian
 
 
 @pytest.mark.skipif(optax.__version__ != "0.2.9", reason="the suite is private to optax")
-@both_variants
+@every_variant
 @pytest.mark.parametrize(
     "name, options",
     [

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+SLOW = ["meshes", "shard_map", "nnx_models", "sketch_on_other_meshes", "sketch_in_shard_map"]
+
 
 def run_check(*arguments, devices):
     finished = subprocess.run(
@@ -22,11 +24,18 @@ def run_check(*arguments, devices):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("check", ["meshes", "shard_map", "nnx_models"])
+@pytest.mark.parametrize(
+    "check",
+    [
+        "sketch_on_automatic_meshes",
+        *(pytest.param(check, marks=pytest.mark.slow) for check in SLOW),
+    ],
+)
 def test_four_devices(check):
     run_check(check, devices=4)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -1,0 +1,120 @@
+"""Everything that only steers XLA: each function returns what its first line says, but faster.
+
+Each is here because it saves over a fifth of the time of some update or compilation on a CPU, or
+because sharding needs it. `tests/momentum/test_xla.py` and `sharded.py` pin the effects.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optiq_optax._momentum.arithmetic import Terms
+
+Tree = TypeVar("Tree")
+
+# Up to this many values are added one by one, which is accurate to about 1e-6 in float32.
+_MAX_RUN = 4096
+# LLVM unrolls a sum of up to this many values, and then vectorises across such sums.
+_UNROLLED = 8
+# Vectorising leaves partial sums of an eighth of the tree. Beyond this many coordinates they no
+# longer come from memory that the allocator keeps, and page faults cost more than was gained.
+_MAX_VECTORISED = 2**22
+
+
+def on_one_device() -> bool:
+    """Whether no leaf can be sharded. On an automatic mesh, a traced leaf does not tell."""
+    return jax.device_count() == 1
+
+
+def split_like(parameter: jax.Array, zeros: jax.Array) -> jax.Array:
+    """`zeros`. Under `jit`, an automatic mesh splits only what depends on a split value."""
+    if isinstance(parameter, jax.core.Tracer):
+        return zeros * jnp.isnan(parameter).astype(zeros.dtype)
+    return zeros
+
+
+def replicated(function: Callable[..., Tree], *arrays: jax.Array) -> Tree:
+    """`function(*arrays)` on every device. On an explicit mesh, the compiler splits the work."""
+    for mesh in (jax.typeof(x).sharding.mesh for x in arrays):
+        if mesh.explicit_axes:
+            everywhere = NamedSharding(mesh, PartitionSpec())
+            automatic = jax.sharding.auto_axes(axes=mesh.explicit_axes, out_sharding=everywhere)
+            return automatic(function)(*arrays)
+    return function(*arrays)
+
+
+def after_reads(results: Iterable[jax.Array], new: Tree, old: Tree) -> Tree:
+    """`new`, but only once the scalar `results` are known.
+
+    XLA copies a donated buffer unless the write to it depends on every read of it.
+    """
+    # Always true. The division keeps XLA from copying the sum into each leaf's kernel.
+    was_read = ~(1 / sum(map(jnp.abs, results)) < 0)
+    return jax.tree.map(functools.partial(jnp.where, was_read), new, old)
+
+
+def after_saving(saved_params: list[jax.Array], directions: list[jax.Array]) -> list[jax.Array]:
+    """`directions`, but only once the parameters are saved, and NaN where those are NaN.
+
+    The caller can then overwrite the parameters in place.
+    """
+    return [jnp.where(p == p, d, p) for p, d in zip(saved_params, directions, strict=True)]
+
+
+def row_sums(terms: Terms, rows: jax.Array) -> tuple[Terms, jax.Array]:
+    """The sum of each term and of each row. One reduction compiles faster than several."""
+    sums = jnp.vstack([*terms.values(), rows]).sum(1)
+    return dict(zip(terms, sums[: len(terms)], strict=True)), sums[len(terms) :]
+
+
+def leaf_sums(per_leaf: Sequence[Terms], dtype: Any) -> Terms:
+    """The sum of each term over all leaves."""
+    # XLA's CPU backend gives each `jnp.sum` its own pass, and stores what two of them share. One
+    # variadic reduction avoids both, but its partial sums would travel if the leaf were sharded.
+    if jax.default_backend() == "cpu" and on_one_device():
+        vectorise = sum(map(_size, per_leaf)) <= _MAX_VECTORISED
+        partial = [_partial_sums(terms, vectorise) for terms in per_leaf]
+    else:
+        partial = [jax.tree.map(jnp.sum, terms) for terms in per_leaf]
+    # A chain of additions would be copied into every leaf's kernels: quadratic time to compile.
+    return jax.tree.map(lambda *parts: jnp.hstack(parts, dtype=dtype).sum(), *partial)
+
+
+def _size(terms: Terms) -> int:
+    return next(iter(terms.values())).size
+
+
+def _partial_sums(terms: Terms, vectorise: bool) -> Terms:
+    """For each term of one leaf, a scalar or short vector with the same sum, from one pass."""
+    shape, size = next(iter(terms.values())).shape, _size(terms)
+    if size <= _MAX_RUN:
+        return _reduce(terms, shape, tuple(range(len(shape))))
+    if vectorise and size % _UNROLLED == 0:
+        lanes = math.gcd(size // _UNROLLED, 16)
+        partial = _reduce(terms, (-1, _UNROLLED, lanes), (1,))
+        is_short = _size(partial) <= _MAX_RUN
+        return _partial_sums(partial, False) if is_short else jax.tree.map(jnp.sum, partial)
+    runs = (shape[-1], *range(_MAX_RUN, 0, -1))
+    run = next((n for n in runs if 64 <= n <= _MAX_RUN and size % n == 0), None)
+    return _reduce(terms, (-1, run), (1,)) if run else jax.tree.map(jnp.sum, terms)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _reduce(terms: Terms, shape: tuple[int, ...], axes: tuple[int, ...]) -> Terms:
+    zeros = jax.tree.map(lambda term: np.zeros((), term.dtype), terms)
+    shaped = jax.tree.map(lambda term: term.reshape(shape), terms)
+    return lax.reduce(shaped, zeros, lambda a, b: jax.tree.map(lax.add, a, b), axes)
+
+
+@_reduce.defjvp
+def _reduce_jvp(shape: Any, axes: Any, primals: Any, tangents: Any) -> tuple[Terms, Terms]:
+    # JAX would differentiate a general reduction as a tree of slices.
+    summed = jax.tree.map(lambda tangent: tangent.reshape(shape).sum(axes), tangents[0])
+    return _reduce(primals[0], shape, axes), summed

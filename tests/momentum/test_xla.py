@@ -1,0 +1,79 @@
+"""What each trick in `_momentum/xla.py` does to the compiled update.
+
+Each test also takes its trick away. If that half fails, XLA no longer needs the trick: delete it.
+"""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optiq_optax as oq
+from optiq_optax._momentum import xla
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or jax.device_count() > 1, reason="pins the CPU compiler"
+)
+LARGE = [(2048, 2049)]
+
+
+def compiled(optimizer, shapes):
+    def update(carry, grads):
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    jax.clear_caches()
+    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    carry = (params, jax.eval_shape(optimizer.init, params))
+    return jax.jit(update, donate_argnums=0).lower(carry, params).compile()
+
+
+def temporary_leaves(optimizer):
+    """Temporary memory, in copies of the parameters."""
+    return compiled(optimizer, LARGE).memory_analysis().temp_size_in_bytes / (4 * 2048 * 2049)
+
+
+@pytest.mark.parametrize(
+    "trick, plain",
+    [
+        ("after_reads", lambda results, new, old: new),
+        ("after_saving", lambda saved, directions: directions),
+        ("_partial_sums", lambda terms, vectorise: jax.tree.map(jnp.sum, terms)),
+    ],
+)
+def test_an_exact_update_copies_no_leaf(trick, plain, monkeypatch):
+    optimizer = oq.adaptive_momentum(variance_sensitivity=0)
+    assert temporary_leaves(optimizer) < 0.1
+    monkeypatch.setattr(xla, trick, plain)
+    assert temporary_leaves(optimizer) >= 1
+
+
+def test_the_ring_is_written_in_place(monkeypatch):
+    assert temporary_leaves(oq.adaptive_momentum()) < 1.1  # One, for recomputing the moments.
+    monkeypatch.setattr(xla, "after_reads", lambda results, new, old: new)
+    assert temporary_leaves(oq.adaptive_momentum()) >= 9
+
+
+def test_a_sketched_update_copies_no_leaf():
+    assert temporary_leaves(oq.scale_free_momentum(0.1)) < 0.1
+
+
+def test_small_trees_are_summed_in_lanes_that_vectorise(monkeypatch):
+    def in_lanes():
+        text = compiled(oq.adaptive_momentum(variance_sensitivity=0), [(128, 128)]).as_text()
+        return re.search(r"= \(f32\[128,16\].* reduce\(", text)
+
+    assert in_lanes()
+    monkeypatch.setattr(xla, "_MAX_VECTORISED", 0)
+    assert not in_lanes()
+
+
+def test_the_sums_of_a_sketch_share_their_kernels(monkeypatch):
+    def kernels():
+        return compiled(oq.scale_free_momentum(0.1), LARGE).as_text().count("kind=kLoop")
+
+    together = kernels()
+    monkeypatch.setattr(xla, "row_sums", lambda t, rows: (jax.tree.map(jnp.sum, t), rows.sum(1)))
+    assert kernels() > 1.2 * together
