@@ -19,6 +19,7 @@ from benchmarks.momentum_common import argument_parser, paired_p, restart_count,
 
 MAX_STEPS = 30_000
 FACTORIES = mnist.FACTORIES | {
+    "scale-free": functools.partial(oq.scale_free_momentum, window="exact"),
     "adaptive, no curvature": functools.partial(oq.adaptive_momentum, curvature_sensitivity=0),
     "adaptive, no variance": functools.partial(oq.adaptive_momentum, variance_sensitivity=0),
     "adaptive, no restart": functools.partial(oq.adaptive_momentum, restart_threshold=-1),

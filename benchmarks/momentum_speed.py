@@ -1,12 +1,12 @@
 """Time, memory and compilation of both momentum variants, as ratios to `optax.adam`.
 
-python -m benchmarks.momentum_speed [--sizes 110000 10000000 100000000] [--parts updates ...]
+python -m benchmarks.momentum_speed [--largest 2e8]
 """
 
 import argparse
 import functools
+import itertools
 import math
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,22 +19,52 @@ from tqdm import tqdm
 import optiq_optax as oq
 from benchmarks import harness, networks
 
-VARIANTS: dict[str, Callable[..., optax.GradientTransformation]] = {
-    "adaptive": oq.adaptive_momentum,
-    "scale-free": oq.scale_free_momentum,
+Shapes = list[tuple[int, ...]]
+
+OPTIMIZERS = {
+    "adam": optax.adam(1e-3),
+    "scale-free": oq.scale_free_momentum(1e-3),
+    "adaptive": oq.adaptive_momentum(1e-3),
 }
-Optimizers = Mapping[str, optax.GradientTransformation]
+# Beyond this many parameters an exact window takes several gigabytes, and is left out.
+MAX_EXACT = 2e7
 
 
-def beside_adam(**settings: Any) -> Optimizers:
-    return {"adam": optax.adam(1e-3)} | {n: f(1e-3, **settings) for n, f in VARIANTS.items()}
+def perceptron(*widths: int) -> Shapes:
+    return [shape for pair in itertools.pairwise(widths) for shape in (pair, pair[1:])]
 
 
-def matrices(size: int, leaves: int, seed: int = 0) -> list[jax.Array]:
-    """Random near-square matrices of one shape, with about `size` entries in all."""
-    rows = 8 * max(1, round(math.sqrt(size / leaves) / 8))
-    shape = (rows, round(size / leaves / rows))
-    return [jax.random.normal(key, shape) for key in jax.random.split(jax.random.key(seed), leaves)]
+def convolutional(channels: int, depth: int) -> Shapes:
+    """Four stages of `depth` normalised 3 by 3 convolutions, each twice as wide as the last."""
+    widths = [3, *(channels * 2**stage for stage in range(4) for _ in range(depth))]
+    layers = [[(3, 3, a, b), (b,), (b,)] for a, b in itertools.pairwise(widths)]
+    return [*itertools.chain(*layers), *perceptron(widths[-1], 100)]
+
+
+def transformer(width: int, depth: int, vocabulary: int) -> Shapes:
+    model = networks.Transformer(width, depth, vocabulary)
+    params = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 64), np.int32))
+    return [leaf.shape for leaf in jax.tree.leaves(params)]
+
+
+def models() -> list[tuple[str, Shapes]]:
+    return [
+        ("MLP", perceptron(784, 128, 64, 10)),
+        ("MLP", perceptron(*[33] * 101)),
+        ("MLP", perceptron(784, 2048, 2048, 2048, 10)),
+        ("MLP", perceptron(784, *[1000] * 99, 10)),
+        ("convolutional", convolutional(16, 1)),
+        ("convolutional", convolutional(28, 16)),
+        ("convolutional", convolutional(90, 16)),
+        ("transformer", transformer(64, 2, 128)),
+        ("transformer", transformer(224, 12, 6000)),
+        ("transformer", transformer(768, 12, 10_000)),
+    ]
+
+
+def random_arrays(shapes: Shapes, seed: int) -> list[jax.Array]:
+    rng = np.random.default_rng(seed)
+    return [jnp.asarray(rng.random(shape, np.float32) - 0.5) for shape in shapes]
 
 
 def compile_update(optimizer: optax.GradientTransformation, params: Any) -> jax.stages.Compiled:
@@ -62,58 +92,57 @@ def repeated(step: Callable[..., Any], carry: Any, inputs: list[Any], calls: int
     return run
 
 
-def ratios(seconds: Mapping[str, float], calls: int = 1) -> dict[str, float]:
-    others = {name: time / seconds["adam"] for name, time in seconds.items() if name != "adam"}
-    return {"Adam, ms": 1e3 * seconds["adam"] / calls, **others}
-
-
-def update_ratios(optimizers: Optimizers, size: int, leaves: int) -> dict[str, float]:
-    grads = [matrices(size, leaves, seed) for seed in (1, 2)]
-    calls = int(np.clip(2e7 / size, 1, 50)) if jax.default_backend() == "cpu" else 30
-    runs = {}
-    for name, optimizer in optimizers.items():
-        params = matrices(size, leaves)
-        carry = (params, optimizer.init(params))
-        runs[name] = repeated(compile_update(optimizer, params), carry, grads, calls)
-        harness.timed(runs[name])
-    return ratios(harness.median_times(runs, rounds=15, seconds=3), calls)
-
-
-def updates(sizes: list[int]) -> Iterator[harness.Row]:
-    for size in sizes:
-        for leaves in (4, 200):
-            yield {"parameters": size, "leaves": leaves} | update_ratios(
-                beside_adam(), size, leaves
-            )
-
-
-def windows(sizes: list[int]) -> Iterator[harness.Row]:
-    size = statistics.median_low(sizes)
-    for window in (3, 10, 30):
-        row = {"parameters": size, "window_size": window}
-        yield row | update_ratios(beside_adam(window_size=window), size, leaves=4)
-
-
-def memory(sizes: list[int]) -> Iterator[harness.Row]:
-    params = matrices(statistics.median_low(sizes), leaves=4)
-    size = optax.tree.size(params)
-    settings: dict[str, dict[str, Any]] = {
-        "default": {},
-        "bfloat16 history": {"history_dtype": jnp.bfloat16},
-        "no variance term": {"variance_sensitivity": 0},
+def ratios(seconds: Mapping[str, float], unit: float) -> dict[str, float]:
+    """Adam's time in multiples of `unit`, and the others' in multiples of Adam's."""
+    return {
+        name: time / (unit if name == "adam" else seconds["adam"]) for name, time in seconds.items()
     }
-    for label, setting in settings.items():
-        row: dict[str, Any] = {"bytes a parameter": label}
-        for name, factory in VARIANTS.items():
-            optimizer = factory(1e-3, **setting)
-            state = jax.tree.leaves(jax.eval_shape(optimizer.init, params))
-            analysis: Any = compile_update(optimizer, params).memory_analysis()
-            row[f"{name}: state"] = sum(x.size * x.dtype.itemsize for x in state) / size
-            row[f"{name}: temporary"] = analysis.temp_size_in_bytes / size
-        yield row
 
 
-def training_steps(sizes: list[int]) -> Iterator[harness.Row]:
+def costs(shapes: Shapes) -> Iterator[harness.Row]:
+    """For each optimiser: the time of an update, that of compiling it, and its memory."""
+    size = sum(map(math.prod, shapes))
+    optimizers = {n: o for n, o in OPTIMIZERS.items() if n != "adaptive" or size <= MAX_EXACT}
+    grads = [random_arrays(shapes, seed) for seed in (1, 2)]
+    steps: dict[str, Any] = {}
+
+    def from_scratch(name: str) -> None:
+        jax.clear_caches()
+        steps[name] = compile_update(optimizers[name], grads[0])
+
+    compilers = {name: functools.partial(from_scratch, name) for name in optimizers}
+    compilation = ratios(harness.median_times(compilers, rounds=5, seconds=3), unit=1)
+
+    calls = int(np.clip(5e6 / size, 1, 20)) if jax.default_backend() == "cpu" else 30
+    runs, state_bytes = {}, {}
+    for name, optimizer in optimizers.items():
+        params = jax.tree.map(jnp.copy, grads[0])
+        state = optimizer.init(params)
+        state_bytes[name] = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+        runs[name] = repeated(steps[name], (params, state), grads, calls)
+        harness.timed(runs[name])
+    update = ratios(harness.median_times(runs, rounds=31, seconds=3), unit=1e-3 * calls)
+    for name in optimizers:
+        yield {
+            "parameters": str(size),
+            "leaves": len(shapes),
+            "optimiser": name,
+            "update": update[name],
+            "compilation": compilation[name],
+            "state": state_bytes[name] / size,
+            "temporary": steps[name].memory_analysis().temp_size_in_bytes / size,
+        }
+
+
+def updates(largest: float) -> Iterator[harness.Row]:
+    """Adam's update is in ms and its compilation in s. Memory is in bytes a parameter."""
+    for label, shapes in models():
+        if sum(map(math.prod, shapes)) <= largest:
+            yield from ({"model": label, **row} for row in costs(shapes))
+
+
+def training_steps() -> Iterator[harness.Row]:
+    """Adam's step is in ms."""
     rng = np.random.default_rng(0)
     images = (rng.random((50, 64, 28, 28, 1), np.float32), rng.integers(10, size=(50, 64)))
     text = (rng.integers(128, size=(8, 32, 64)), rng.integers(128, size=(8, 32, 64)))
@@ -121,40 +150,23 @@ def training_steps(sizes: list[int]) -> Iterator[harness.Row]:
     for label, (model, arrays) in (tasks | {"transformer": (networks.Transformer(), text)}).items():
         batches = [jax.tree.map(jnp.asarray, batch) for batch in zip(*arrays, strict=True)]
         runs = {}
-        for name, optimizer in beside_adam().items():
+        for name, optimizer in OPTIMIZERS.items():
             trainer = networks.Trainer(model, optimizer)
             start = jax.jit(trainer.init)(networks.Data(*batches[0], *batches[0]), 0)
             step = jax.jit(lambda run, batch, t=trainer: t.step(run, *batch), donate_argnums=0)
             runs[name] = repeated(step, start, batches, len(batches))
             harness.timed(runs[name])
-        yield {"model": label} | ratios(harness.median_times(runs, 21, seconds=4), len(batches))
-
-
-def compilation(sizes: list[int]) -> Iterator[harness.Row]:
-    def from_scratch(optimizer: optax.GradientTransformation, params: Any) -> None:
-        jax.clear_caches()
-        compile_update(optimizer, params)
-
-    trees = {
-        "one shape": matrices(min(sizes), leaves=200),
-        "all different": [np.ones((24, 8 + index), np.float32) for index in range(200)],
-    }
-    for label, params in trees.items():
-        runs = {n: functools.partial(from_scratch, o, params) for n, o in beside_adam().items()}
-        yield {"200 leaves": label} | ratios(harness.median_times(runs, rounds=3, seconds=4))
-
-
-PARTS = {part.__name__: part for part in (updates, windows, memory, training_steps, compilation)}
+        seconds = harness.median_times(runs, rounds=101, seconds=8)
+        yield {"model": label} | ratios(seconds, unit=1e-3 * len(batches))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[110_000, 10**7, 10**8])
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--largest", type=float, default=2e8, help="the most parameters to try")
     options = parser.parse_args()
     tables = {}
-    for name in options.parts:
-        tables[name] = list(tqdm(PARTS[name](options.sizes), desc=name))
+    for name, rows in {"updates": updates(options.largest), "steps": training_steps()}.items():
+        tables[name] = list(tqdm(rows, desc=name))
         harness.show(name, tables[name])
     harness.save("momentum_speed", tables)
 

@@ -8,7 +8,7 @@ many other seeds. The second ratio lets each take its best rate on every scored 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,34 +30,53 @@ FACTORIES: dict[str, Factory] = {
     "schedule-free": optax.contrib.schedule_free_adamw,
     "adaptive": oq.adaptive_momentum,
     "scale-free": oq.scale_free_momentum,
-    "scale-free, bias corrected": functools.partial(oq.scale_free_momentum, bias_correction=True),
+    "scale-free, exact": functools.partial(oq.scale_free_momentum, window="exact"),
 }
 
 
-def sweep(name: str, problem: Problem) -> np.ndarray:
-    """The steps that an optimiser takes under each of its candidate settings."""
-    grid = {"learning_rate": RATES}
+class Score(NamedTuple):
+    """Geometric means over the scored seeds, for each optimiser."""
+
+    steps: dict[str, float]  # With the setting that was best on the other seeds.
+    best_steps: dict[str, float]  # With each instance's own best setting.
+    seconds: dict[str, float]  # The warm time that `steps` take.
+
+
+def candidates(name: str) -> dict[str, np.ndarray]:
     if name == "Adam, b1 tuned":
-        grid = {"learning_rate": np.tile(RATES, len(ADAM_B1)), "b1": np.repeat(ADAM_B1, len(RATES))}
+        return {"learning_rate": np.tile(RATES, len(ADAM_B1)), "b1": np.repeat(ADAM_B1, len(RATES))}
+    return {"learning_rate": RATES}
+
+
+def solver(name: str, problem: Problem) -> Callable[[dict[str, np.ndarray]], jax.Array]:
+    """A function that gives the steps an optimiser takes under each of several settings."""
 
     def steps(settings: dict[str, Any]) -> jax.Array:
         return steps_to_target(FACTORIES[name](**settings), problem, MAX_STEPS)[0]
 
-    return np.asarray(jax.lax.map(steps, grid))
+    return jax.jit(functools.partial(jax.lax.map, steps))
 
 
 @jax.enable_x64()
-def score(label: str, seeds: int) -> tuple[dict[str, float], dict[str, float]]:
-    """Geometric-mean steps on the scored seeds: with the tuned setting, and with their own best."""
+def score(label: str, seeds: int) -> Score:
     build = (HELD_OUT | DESIGN)[label]
     problems = [build(np.random.default_rng(seed)) for seed in range(2 * seeds)]
-    tuned, best = {}, {}
+    result, runs = Score({}, {}, {}), {}
     for name in FACTORIES:
-        tuning, scored = np.split(np.array([sweep(name, problem) for problem in problems]), 2)
-        tuned[name] = harness.geometric_mean(scored[:, np.log(tuning).mean(0).argmin()])
-        best[name] = harness.geometric_mean(scored.min(1))
+        solvers, grid = [solver(name, problem) for problem in problems], candidates(name)
+        tuning, scored = np.split(np.array([solve(grid) for solve in solvers]), 2)
+        chosen = np.log(tuning).mean(0).argmin()
+        result.steps[name] = harness.geometric_mean(scored[:, chosen])
+        result.best_steps[name] = harness.geometric_mean(scored.min(1))
+        # The chosen setting, repeated to fill the grid, needs no new compilation.
+        copies = {key: np.full_like(values, values[chosen]) for key, values in grid.items()}
+        runs |= {f"{name} {i}": functools.partial(solvers[i], copies) for i in range(-seeds, 0)}
+    times = harness.median_times(runs, rounds=5, seconds=0.1)
+    for name in FACTORIES:
+        total = harness.geometric_mean(times[f"{name} {i}"] for i in range(-seeds, 0))
+        result.seconds[name] = total / len(candidates(name)["learning_rate"])
     jax.clear_caches()
-    return tuned, best
+    return result
 
 
 def main() -> None:
@@ -67,14 +86,15 @@ def main() -> None:
     scores = run_all(run, HELD_OUT | DESIGN, options.workers)
     for group, names in {"held out": HELD_OUT, "design": DESIGN}.items():
         tables[group] = [
-            {"problem": name} | {k: round(v) for k, v in scores[name][0].items()} for name in names
+            {"problem": name} | {k: round(v) for k, v in scores[name].steps.items()}
+            for name in names
         ]
         harness.show(f"Steps, {group} (a failure counts as {MAX_STEPS})", tables[group])
-        for index, tuning in enumerate(["other seeds", "each instance"]):
+        for index, measure in enumerate(["steps", "steps, tuned on each instance", "time"]):
             steps = [scores[name][index] for name in names]
             gains = {k: harness.geometric_mean(s["Adam"] / s[k] for s in steps) for k in FACTORIES}
-            tables["summary"].append({"problems": group, "tuned on": tuning} | gains)
-    harness.show("Adam's steps over each optimiser's, geometric mean", tables["summary"])
+            tables["summary"].append({"problems": group, "measure": measure} | gains)
+    harness.show("Adam's figure over each optimiser's, geometric mean", tables["summary"])
     harness.save("momentum_steps", tables)
 
 

@@ -95,6 +95,7 @@ FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {
     "schedule-free": optax.contrib.schedule_free_adamw,
     "adaptive": oq.adaptive_momentum,
     "scale-free": oq.scale_free_momentum,
+    "scale-free, exact": functools.partial(oq.scale_free_momentum, window="exact"),
 }
 
 

@@ -91,20 +91,22 @@ class ConvNet(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A causal, pre-norm transformer over ASCII characters."""
+    """A causal, pre-norm transformer over ASCII characters by default."""
 
     width: int = 64
     depth: int = 2
+    vocabulary: int = 128
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         length = tokens.shape[-1]
-        x = nn.Embed(128, self.width)(tokens) + nn.Embed(length, self.width)(jnp.arange(length))
+        x = nn.Embed(self.vocabulary, self.width)(tokens)
+        x += nn.Embed(length, self.width)(jnp.arange(length))
         mask = nn.make_causal_mask(tokens)
         for _ in range(self.depth):
             x += nn.MultiHeadAttention(num_heads=4)(nn.LayerNorm()(x), mask=mask)
             x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
-        return nn.Dense(128)(nn.LayerNorm()(x))
+        return nn.Dense(self.vocabulary)(nn.LayerNorm()(x))
 
 
 class Run(NamedTuple):
