@@ -16,7 +16,8 @@ import optax
 import optiq_optax as oq
 from benchmarks import harness, networks
 from benchmarks.momentum_common import argument_parser
-from benchmarks.momentum_training import FACTORIES, TASKS, TUNING_SEED, Task
+from benchmarks.momentum_steps import FACTORIES
+from benchmarks.momentum_training import TASKS, TUNING_SEED, Task
 
 STEPS = 120  # Of each synthetic sequence.
 CHUNK = 20  # Training steps between looks at the loss.
