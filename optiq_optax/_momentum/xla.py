@@ -83,8 +83,7 @@ def leaf_sums(per_leaf: Sequence[Terms], dtype: Any) -> Terms:
         partial = [_partial_sums(terms, vectorise) for terms in per_leaf]
     else:
         partial = [jax.tree.map(jnp.sum, terms) for terms in per_leaf]
-    # A chain of additions would be copied into every leaf's kernels: quadratic time to compile.
-    return jax.tree.map(lambda *parts: jnp.hstack(parts, dtype=dtype).sum(), *partial)
+    return jax.tree.map(lambda *parts: sum(part.astype(dtype).sum() for part in parts), *partial)
 
 
 def _size(terms: Terms) -> int:

@@ -126,9 +126,8 @@ def test_leaves_that_are_equal_or_opposite_neither_add_up_nor_cancel():
 def test_the_state_takes_under_nine_bytes_a_parameter(variant, shapes):
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     state = jax.eval_shape(variant.optimizer(0.1).init, params)
-    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) < 9 * optax.tree.size(
-        params
-    )
+    state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    assert state_bytes < 9 * sum(x.size for x in params)
 
 
 @pytest.mark.parametrize("made, given", [("exact", "sketch"), ("sketch", "exact")])
