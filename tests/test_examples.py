@@ -37,9 +37,9 @@ def test_docstrings():
     assert not any(outcome.failed for outcome in outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
     monkeypatch.setenv("OPTIQ_QUICK", "1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(path, 4)
@@ -47,8 +47,7 @@ def test_notebook(path, monkeypatch):
     nbclient.execute(notebook, cwd=ROOT)
 
 
-def test_quick_start(monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
+def test_quick_start():
     command = [sys.executable, "-m", "benchmarks.quickstart"]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     assert re.search(r"OptiQ +\| +0\.0748309\d* +\| 41 ", output)

@@ -9,6 +9,10 @@ from jax import Array, lax
 
 # XLA hands larger reductions, and all matrix products, to a library.
 MAX_FUSED = 4095
+# Scalars with a fixed dtype, for the carry of a loop. Unlike JAX's, they cost nothing to make.
+NO: Any = np.False_
+YES: Any = np.True_
+integer: Any = np.int32
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -8,7 +8,9 @@ import pytest
 def pytest_collection_modifyitems(items):
     """The tests of a file share compiled solvers, so one worker runs them all."""
     for item in items:
-        if item.path.parent == Path(__file__).parent and not item.get_closest_marker("xdist_group"):
+        if Path(__file__).parent in item.path.parents and not item.get_closest_marker(
+            "xdist_group"
+        ):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 

@@ -14,10 +14,12 @@ import optiq_optax as oq
 
 UNBOUNDED, ASYMPTOTE = oq.Status.UNBOUNDED, oq.Status.ASYMPTOTE
 NONFINITE, STALLED = oq.Status.NONFINITE, oq.Status.STALLED
+# Where there is no direct evidence of a cause, the path decides which of these ends the solve.
+NO_CAUSE = STALLED, oq.Status.ILL_CONDITIONED, oq.Status.MAX_STEPS
 
 
 class Case(NamedTuple):
-    """`expected` is the least value, the status that names why there is none, or None for any."""
+    """`expected` is the least value, the status that says why there is none, or None."""
 
     f: Callable
     start: tuple
@@ -139,7 +141,7 @@ NO_MINIMUM = {
     "separable": Case(logistic_loss(_POINTS, [1, 1, 1, -1, -1, -1]), (0, 0), ASYMPTOTE),
     "nearly separable": Case(logistic_loss(_OVERLAP, [1, -1, -1, 1, 1]), (0, 0), ASYMPTOTE),
     "curved asymptote": Case(lambda a, b: a**2 + (a * b - 1) ** 2, (1, 2), None),
-    "edge of the domain": Case(lambda a, b: sqrt(a) + b**2, (1, 1), None),
+    "edge of the domain": Case(lambda a, b: sqrt(a) + b**2, (1, 1), NONFINITE),
     "NaN at the start": Case(lambda a, b: a - log(a) + b**2, (-2, 0), NONFINITE),
     "NaN with no gradient": Case(lambda a, b: log(a) - a**2 / 2 + b**2, (-1, 0), NONFINITE),
 }

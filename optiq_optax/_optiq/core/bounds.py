@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import select
+from optiq_optax._optiq.arrays import YES, integer, select
 from optiq_optax._optiq.rules.rule import Model, Proposal
 
 # How often a step is solved again after it has run into bounds.
@@ -95,5 +95,5 @@ def propose(
 
     zero = jnp.zeros_like(x)
     blank = Proposal(zero, model.free, model.curvature.empty_factor(), control, control)
-    first = _Round(np.int32(0), model.free, zero, np.True_, blank, control)
+    first = _Round(integer(0), model.free, zero, YES, blank, control)
     return lax.while_loop(lambda r: r.again & (r.tried < _ROUNDS), solve, first).best

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import first_case, select
+from optiq_optax._optiq.arrays import NO, first_case, select
 from optiq_optax._optiq.core import (
     bounds,
     history,
@@ -52,9 +51,7 @@ def run(problem: Problem, state: State, trips: Array) -> State:
     return lax.while_loop(going, lambda c: (c[0] - 1, trip(problem, c[1])), (trips, state))[1]
 
 
-def step(
-    problem: Problem, state: State, stop: Callable[[State], Any] = lambda _: np.False_
-) -> State:
+def step(problem: Problem, state: State, stop: Callable[[State], Any] = lambda _: NO) -> State:
     """Go on until the answer so far has moved, the solve ends, or `stop` says so."""
     x = bounds.project(problem.box, state.best.x)
 
@@ -76,14 +73,11 @@ def trip(problem: Problem, state: State) -> State:
     objective = problem.objective
     curvature, taken = state.curvature.evaluate(objective, state.point.x, state.moved, state.soft)
     model, noise = rounding.build(problem, state.point, curvature, state.memory.start)
-    rows, status = (
-        state.history,
-        first_case((curvature.complete, state.status), otherwise=Status.BAD_SPARSITY),
-    )
+    status = first_case((curvature.complete, state.status), otherwise=Status.BAD_SPARSITY)
+    rows, num_hessians = state.history, state.num_hessians + taken
     # What follows leaves the large arrays alone, and is compiled without them.
-    state = state._replace(
-        curvature=None, history=None, status=status, num_hessians=state.num_hessians + taken
-    )  # type: ignore[arg-type]
+    absent: Any = None
+    state = state._replace(curvature=absent, history=None, status=status, num_hessians=num_hessians)
     planned, directions, active = cpu.kernel(_plan, problem, state, model, noise, taken)
     searched = cpu.kernel(search.start, problem, state, planned, directions, active)
     searched = search.run(problem, state, planned, searched)

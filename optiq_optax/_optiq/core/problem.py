@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from optiq_optax._optiq.arrays import NO
 from optiq_optax._optiq.core import bounds
 from optiq_optax._optiq.curvature.protocol import Form
 from optiq_optax._optiq.rules.rule import Rule
@@ -75,10 +75,10 @@ class Problem:
         return jnp.max(jnp.where(held, 0, jnp.abs(point.grad)))
 
     def meets_gtol(self, point: Point) -> Any:
-        return np.False_ if self.gtol is None else self.grad_norm(point) <= self.gtol
+        return NO if self.gtol is None else self.grad_norm(point) <= self.gtol
 
     def meets_step_tolerance(self, x: Array, step: Array) -> Any:
         if self.step_tolerance is None:
-            return np.False_
+            return NO
         relative, absolute = self.step_tolerance
         return jnp.all(jnp.abs(step) <= absolute + relative * jnp.abs(x))

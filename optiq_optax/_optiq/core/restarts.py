@@ -1,10 +1,9 @@
 """The last test of a flat point: start again on each side of it, and take ordinary steps."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import first_case
+from optiq_optax._optiq.arrays import first_case, integer
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.rounding import LEVEL
 from optiq_optax._optiq.core.state import Restart, Stage, State
@@ -48,7 +47,7 @@ def follow(
 
     def begin() -> State:
         return state._replace(
-            best=state.point, restart=planned, memory=state.memory._replace(noisy=np.int32(0))
+            best=state.point, restart=planned, memory=state.memory._replace(noisy=integer(0))
         )
 
     def judge() -> State:
@@ -81,14 +80,14 @@ def follow(
         following = state._replace(
             point=best,
             moved=left == 0,
-            stage=np.int32(Stage.START),
+            stage=integer(Stage.START),
             status=first_case((left == 0, verdict), otherwise=Status.RUNNING),
-            memory=state.memory._replace(noisy=np.int32(0)),
+            memory=state.memory._replace(noisy=integer(0)),
             restart=restart._replace(remaining=left, verdict=verdict, began=state.num_steps),
         )
         memory = state.memory._replace(descents=state.memory.descents + 1)
         lower = state._replace(
-            best=point, restart=restart._replace(remaining=np.int32(0)), memory=memory
+            best=point, restart=restart._replace(remaining=integer(0)), memory=memory
         )
         index = first_case(
             ((rise < -noise) & ~idle, 0),

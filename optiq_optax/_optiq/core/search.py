@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from optiq_optax._optiq.arrays import YES, integer
 from optiq_optax._optiq.core import bounds, restarts, settling, survey, termination
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -51,14 +51,14 @@ def start(
         target = bounds.project(plan.reach, x + plan.proposal.step)
         return lax.select(probing, x + probe.offset, target), steps | probing
 
-    targets = [lambda: (restarts.origin(state) if problem.surveys else x, np.True_), step]
+    targets = [lambda: (restarts.origin(state) if problem.surveys else x, YES), step]
     surveyed = None
     if directions is not None:
         surveyed = survey.start(problem, state, plan, *directions)
-        targets.append(lambda: (survey.target(state, plan, surveyed), np.True_))
+        targets.append(lambda: (survey.target(state, plan, surveyed), YES))
     target, go_on = lax.switch(stage - (stage >= Stage.TEST).astype(stage.dtype), targets)
     settled = settling.start(state, plan)
-    return Search(target, wanted & go_on, np.int32(0), probing, settled, probe, surveyed)
+    return Search(target, wanted & go_on, integer(0), probing, settled, probe, surveyed)
 
 
 def run(problem: Problem, state: State, plan: Plan, search: Search) -> Search:

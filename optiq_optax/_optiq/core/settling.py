@@ -8,10 +8,9 @@ with caution. A solve that outlasts them is in a long valley, and persists.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import dot, matvec, select, vecmat
+from optiq_optax._optiq.arrays import YES, dot, integer, matvec, select, vecmat
 from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -42,7 +41,7 @@ class Settling(NamedTuple):
         correction: The inverse block times the gradient at `point`.
         pair: The last move and its update. The inverse block gains `move update' + update move'`.
         left: The Newton decrement g·H⁻¹g at the end of the step itself.
-        count: Points taken in.
+        num_points: Points taken in.
         retreats: How often the step was shortened because f was not finite.
     """
 
@@ -52,7 +51,7 @@ class Settling(NamedTuple):
     correction: Array
     pair: Array
     left: Array
-    count: Array
+    num_points: Array
     retreats: Array
 
 
@@ -65,12 +64,12 @@ def blank_pairs(problem: Problem, state: State) -> Array:
 def start(state: State, plan: Plan) -> Settling:
     step, zero = plan.proposal.step, jnp.zeros_like(plan.predicted)
     pair = jnp.zeros((2, step.size), step.dtype)
-    return Settling(state.point, zero, plan.predicted, -step, pair, zero, np.int32(0), np.int32(0))
+    return Settling(state.point, zero, plan.predicted, -step, pair, zero, integer(0), integer(0))
 
 
 def solve(factor: Factor, pairs: Array, last: Settling, grad: Array) -> tuple[Array, Array, Array]:
     """`pairs` with the last one, and the inverse block times `grad`: without them and with."""
-    row = 2 * jnp.maximum(last.count - 1, 0)
+    row = 2 * jnp.maximum(last.num_points - 1, 0)
     pairs = lax.dynamic_update_slice_in_dim(pairs, last.pair, row, 0, allow_negative_indices=False)
     solved, weights = factor.solve(grad), matvec(pairs, grad).reshape(-1, 2)[:, ::-1].ravel()
     return pairs, solved, solved + vecmat(weights, pairs)
@@ -107,12 +106,12 @@ def advance(
     fails = ~lax.is_finite(tried.value) & (last.retreats < _RETREATS)
     # The last resort before a verdict is a line search along the Newton step.
     fails |= (state.stage == Stage.TEST) & ~(decrease > 0) & (last.expected > noise.value)
-    fails &= (last.count == 0) & lax.is_finite(state.point.value) & ~noise.hides(tried.x - x)
+    fails &= (last.num_points == 0) & lax.is_finite(state.point.value) & ~noise.hides(tried.x - x)
 
     def retreat() -> tuple[Settling, Array, Array]:
         share = jnp.where(last.retreats == 0, _SHORT, 1 / 3).astype(x.dtype)
         again = last._replace(expected=share * last.expected, retreats=last.retreats + 1)
-        return again, x + share * (tried.x - x), np.True_
+        return again, x + share * (tried.x - x), YES
 
     return lax.cond(
         fails,
@@ -132,7 +131,7 @@ def _move(
     decrease: Array,
 ) -> tuple[Settling, Array, Array]:
     model, proposal, noise = plan.model, plan.proposal, plan.rounding
-    is_step = last.count == 0
+    is_step = last.num_points == 0
     keep = is_step | (decrease > 0)
 
     grad = residual(plan, tried)
@@ -157,18 +156,20 @@ def _move(
     expected = shrink * (1 - 0.5 * shrink) * dot(grad, correction)
 
     early_spare, spare = problem.spare_gradients
-    cautious = keep & (last.count < _FEW_MOVES + early_spare) & (stretch < _WILD)
-    persistent = (keep | informative) & (last.count < _MORE_MOVES + spare)
+    cautious = keep & (last.num_points < _FEW_MOVES + early_spare) & (stretch < _WILD)
+    persistent = (keep | informative) & (last.num_points < _MORE_MOVES + spare)
     persistent &= ~early & (expected > noise.value)
     if moved.size > MANY:
         # Among many variables the net fall may hide a few that were thrown into another basin,
         # by a step that went far uphill or by a drift that is slow to converge.
-        halving = expected < plan.predicted * 0.5 ** last.count.astype(expected.dtype)
-        cautious &= (total > -3 * plan.predicted) & ((last.count < _FEW_MOVES) | halving)
+        halving = expected < plan.predicted * 0.5 ** last.num_points.astype(expected.dtype)
+        cautious &= (total > -3 * plan.predicted) & ((last.num_points < _FEW_MOVES) | halving)
     go_on = (cautious | persistent) & lax.is_finite(tried.value) & (expected > 0) & (decrease != 0)
     go_on &= ~noise.hides(correction) & ~problem.meets_gtol(point) & (state.stage != Stage.START)
 
     go_on &= problem.rule.controlled
     pair = jnp.stack([moved, update])
-    new = Settling(point, total, expected, correction, pair, left, last.count + 1, last.retreats)
+    new = Settling(
+        point, total, expected, correction, pair, left, last.num_points + 1, last.retreats
+    )
     return new, bounds.project(plan.reach, point.x - shrink * correction), go_on

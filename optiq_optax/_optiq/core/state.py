@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from optiq_optax._optiq.arrays import integer
 from optiq_optax._optiq.core.history import History, blank_history
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.status import Status
@@ -107,10 +108,10 @@ class State(NamedTuple):
         return self.memory.start_value - self.best.value
 
     @classmethod
-    def at(cls, problem: Problem, x: Array, xp: Any = jnp) -> "State":
+    def at(cls, problem: Problem, x: Any, xp: Any = jnp) -> "State":
         """The state before the first trip. With `xp=np`, making it compiles nothing."""
         zeros, nobody = xp.zeros_like(x), xp.zeros(x.size, bool)
-        zero: Any = np.int32(0)
+        zero: Any = integer(0)
         point = Point(x, x.dtype.type(np.inf), zeros)
         return cls(
             point=point,

@@ -8,10 +8,9 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import dot, first_case, generic_vector, select
+from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer, select
 from optiq_optax._optiq.core import restarts, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -65,7 +64,7 @@ class Survey(NamedTuple):
 
 
 def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array]:
-    """The ray is the flat part of the way from the start, and a restart's offset the flat part of a generic move."""
+    """The ray and a restart's offset: the flat parts of the way here, and of a generic move."""
     x, size, box, eps = state.point.x, plan.rounding.size, problem.box, problem.eps
     generic = generic_vector(x) * size
     if box is not None:  # The first restart leaves every bound that does not hold.
@@ -99,11 +98,9 @@ def start(problem: Problem, state: State, plan: Plan, ray: Array, offset: Array)
     verdict = first_case(
         (plan.proposal.control > 1, Status.STALLED), otherwise=state.restart.verdict
     )
-    restart = Restart(np.int32(2), offset, noise, state.num_steps, verdict)
-    phase, t, zero = np.int32(_Phase.JITTER), x.dtype.type(_JITTER), x.dtype.type(0)
-    return Survey(
-        ray, np.False_, restart, phase, t, np.int32(Status.RUNNING), state.point, *[zero] * 4
-    )
+    restart = Restart(integer(2), offset, noise, state.num_steps, verdict)
+    phase, t, zero = integer(_Phase.JITTER), x.dtype.type(_JITTER), x.dtype.type(0)
+    return Survey(ray, NO, restart, phase, t, integer(Status.RUNNING), state.point, *[zero] * 4)
 
 
 def target(state: State, plan: Plan, survey: Survey) -> Array:
@@ -137,7 +134,7 @@ def advance(
         t_next = jnp.where(more, _JITTER * t, _OUT)
         return then(*cases, otherwise=_Phase.OUT, t=t_next, restart=restart, cause=cause)
 
-    # Looking ahead, the way back leads to the start. Else it may lead to 0, where f may have a pole.
+    # Looking ahead, the way back leads to the start. Else it may lead to a pole at 0.
     back_to = jnp.where(state.stage == Stage.LOOK_AHEAD, 4 * eps, 1 / 64).astype(t.dtype) - 1
 
     # The narrow ray has no natural length, so it is tried at several. Rounding grows along a ray.

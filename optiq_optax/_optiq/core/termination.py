@@ -99,7 +99,7 @@ def gains(state: State, plan: Plan, settled: Settling) -> Array:
 
 
 class Probe(NamedTuple):
-    """Two gradients, at x ± `offset`, where the model says that they differ from x's by ± `force`."""
+    """The model says that moving x by ± `offset` changes the gradient by ± `force`."""
 
     offset: Array
     force: Array

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import first_case, select
+from optiq_optax._optiq.arrays import NO, YES, first_case, integer, select
 from optiq_optax._optiq.core import restarts, survey, termination
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -33,7 +32,7 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
     """Unless the trip was `active`, it has only taken a Hessian."""
 
     def idle() -> Outcome:
-        return Outcome(np.False_, np.False_, state.stage, state.status, state.memory)
+        return Outcome(NO, NO, state.stage, state.status, state.memory)
 
     stages = [_after_start, _after_step, _after_test, *[_after_survey] * problem.surveys]
     branches = [lambda after=after: after(problem, state, plan, search) for after in stages]
@@ -94,7 +93,7 @@ def _move(problem: Problem, state: State, point: Point) -> State:
 def _after_start(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
     point, memory, restarting = search.settling.point, state.memory, state.restart.remaining > 0
     usable = lax.is_finite(point.value) & ~jnp.any(jnp.isnan(state.point.x))
-    crossed = np.False_ if problem.box is None else ~jnp.all(problem.box.lower <= problem.box.upper)
+    crossed = NO if problem.box is None else ~jnp.all(problem.box.lower <= problem.box.upper)
     status = first_case(
         (crossed, Status.BAD_BOUNDS),
         (usable | restarting, Status.RUNNING),
@@ -103,14 +102,12 @@ def _after_start(problem: Problem, state: State, plan: Plan, search: Search) -> 
     first = memory._replace(start=point.x, start_value=point.value)
     memory = select(lax.is_finite(memory.start_value), memory, first)
     memory = memory._replace(control=jnp.where(restarting, FRESH, memory.control))
-    return Outcome(
-        restarting, np.True_, termination.next_stage(problem, state, memory), status, memory
-    )
+    return Outcome(restarting, YES, termination.next_stage(problem, state, memory), status, memory)
 
 
 def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
     rule, memory, settled = problem.rule, state.memory, search.settling
-    tried, finite = settled.count > 0, lax.is_finite(settled.point.value)
+    tried, finite = settled.num_points > 0, lax.is_finite(settled.point.value)
     ratio = settled.decrease / jnp.abs(plan.predicted)
     ratio = jnp.where(finite, jnp.where(jnp.isnan(ratio), 0, ratio), -jnp.inf)
     accepted = tried & ((ratio > ACCEPTABLE) if rule.controlled else finite)
@@ -158,5 +155,5 @@ def _after_survey(problem: Problem, state: State, plan: Plan, search: Search) ->
         otherwise=state.stage + 1,
     )
     control = jnp.where(lower, FRESH, state.memory.control)
-    memory = state.memory._replace(control=control, fading=np.int32(0))
+    memory = state.memory._replace(control=control, fading=integer(0))
     return Outcome(lower, lower, stage, survey.status(problem, state, plan, search.survey), memory)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import diagonal, matmul, matvec, select, vecmat
+from optiq_optax._optiq.arrays import NO, YES, diagonal, integer, matmul, matvec, select, vecmat
 from optiq_optax._optiq.curvature.factors import Cholesky, InverseRoot, eliminate_all
 from optiq_optax._optiq.curvature.products import batch_width, products
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
@@ -44,10 +43,12 @@ class Dense(NamedTuple):
     basis: Array
     rebased: Array
 
-    complete = np.True_
+    @property
+    def complete(self) -> Array:
+        return YES
 
     def entries_at(self, objective: Objective, x: Array) -> Array:
-        return _hessian(objective, x, self.basis, self.soft, np.False_)
+        return _hessian(objective, x, self.basis, self.soft, NO)
 
     def evaluate(
         self, objective: Objective, x: Array, moved: Array, soft: Array
@@ -79,7 +80,7 @@ class Dense(NamedTuple):
             new = Dense(entries, finite, soft & (index > 0), basis, matrix)
             return jnp.where(again, index + 1, _MAX_PASSES), count + 1, new
 
-        carry = first, np.int32(0), self._replace(soft=self.soft & jnp.any(soft))
+        carry = first, integer(0), self._replace(soft=self.soft & jnp.any(soft))
         _, count, new = lax.while_loop(lambda carry: carry[0] < _MAX_PASSES, take, carry)
         return new, count
 
@@ -145,11 +146,10 @@ class Dense(NamedTuple):
         )
 
     def empty_factor(self) -> InverseRoot | Cholesky:
-        no = np.bool_(False)
         zeros = jnp.zeros_like(self.entries)
         if len(zeros) > SMALL:
-            return Cholesky(zeros, jnp.zeros_like(self.soft), self.basis, no, no)
-        return InverseRoot(zeros, no)
+            return Cholesky(zeros, jnp.zeros_like(self.soft), self.basis, NO, NO)
+        return InverseRoot(zeros, NO)
 
     def hidden(self) -> Hidden:
         own, eps = diagonal(self.rebased), float(jnp.finfo(self.rebased.dtype).eps)

@@ -45,7 +45,10 @@ def eliminate_all(matrix: Array, basis: Array) -> tuple[Array, Array]:
     """The `schur` of a whole `Elimination`, and `basis` times its `motion`."""
     n = len(matrix)
     return lax.fori_loop(
-        0, n, lambda k, pair: _subtract_column(*pair, k, jnp.arange(n) > k), (matrix, basis)
+        0,
+        n,
+        lambda k, pair: _subtract_column(pair[0], pair[1], k, jnp.arange(n) > k),
+        (matrix, basis),
     )
 
 

@@ -31,7 +31,7 @@ class Curvature(Protocol):
     """A pytree that stands for the Hessian H at one point. Entries that are not finite are 0."""
 
     @property
-    def complete(self) -> Array | bool:
+    def complete(self) -> Array:
         """False if the form is known to miss part of H."""
 
     @property
@@ -60,7 +60,7 @@ class Curvature(Protocol):
         """H times a vector."""
 
     def magnitude(self, vector: Array) -> Array:
-        """About |H|, entry by entry, times a positive vector: the size of the terms in a product."""
+        """The size of the terms in a product: about |H|, entry by entry, times `vector`."""
 
     def factor(self, block: Array, shift: Array) -> Factor:
         """Factor the rows and columns in the mask `block`, with `shift` and `ridge` added."""
@@ -68,7 +68,7 @@ class Curvature(Protocol):
     def empty_factor(self) -> Factor:
         """The factor of no variables, which costs nothing."""
 
-    def resolves(self, block: Array) -> Array | bool:
+    def resolves(self, block: Array) -> Array:
         """Whether `evaluate` would gain nothing from being told that `block` is soft."""
 
     def hidden(self) -> Hidden:

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental.sparse import BCOO
 
-from optiq_optax._optiq.arrays import generic_vector
+from optiq_optax._optiq.arrays import NO, YES, generic_vector
 from optiq_optax._optiq.curvature.ldl import LDL
 from optiq_optax._optiq.curvature.products import batch_width, products
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
@@ -56,11 +55,13 @@ class Sparse(NamedTuple):
         self, objective: Objective, x: Array, moved: Array, soft: Array
     ) -> tuple["Sparse", Array]:
         del soft
-        new = lax.cond(moved, lambda: self._evaluate(objective, x), lambda: self[:3])
-        return Sparse(*new, self.sparsity), moved.astype(jnp.int32)
+        entries, finite, complete = lax.cond(
+            moved, lambda: self._evaluate(objective, x), lambda: self[:3]
+        )
+        return Sparse(entries, finite, complete, self.sparsity), moved.astype(jnp.int32)
 
     def _evaluate(self, objective: Objective, x: Array) -> tuple[Array, Array, Array]:
-        check, count = generic_vector(x), self.sparsity.num_colours
+        check, count = jnp.asarray(generic_vector(x)), self.sparsity.num_colours
 
         def seed(colour: Array) -> Array:
             return jnp.where(colour == count, check, self.sparsity.colours == colour)
@@ -68,7 +69,7 @@ class Sparse(NamedTuple):
         rows = products(objective, x, seed, count + 1, batch_width(objective, _USEFUL_WIDTH))
         entries = _take(rows.ravel(), self.sparsity.sources)
         raw, eps = self._replace(entries=entries), objective.program.eps
-        error, size = jnp.abs(raw.multiply(check) - rows[count]), raw.magnitude(np.abs(check))
+        error, size = jnp.abs(raw.multiply(check) - rows[count]), raw.magnitude(jnp.abs(check))
         # A row whose terms cancel is as noisy as the others, however small it comes out.
         complete = ~jnp.any(error > eps**0.5 * size + 64 * eps * jnp.max(size))
         finite = jnp.isfinite(entries)
@@ -88,8 +89,8 @@ class Sparse(NamedTuple):
     def magnitude(self, vector: Array) -> Array:
         return self._replace(entries=jnp.abs(self.entries)).multiply(vector)
 
-    def resolves(self, block: Array) -> np.bool_:
-        return np.True_
+    def resolves(self, block: Array) -> Array:
+        return YES
 
     def factor(self, block: Array, shift: Array) -> SparseFactor:
         rows, columns, ldl = self.sparsity.rows, self.sparsity.columns, self.sparsity.ldl
@@ -100,7 +101,7 @@ class Sparse(NamedTuple):
 
     def empty_factor(self) -> SparseFactor:
         nobody = jnp.zeros(self.sparsity.shape[0], bool)
-        return SparseFactor(self.entries, nobody, np.bool_(False), self.sparsity.ldl)
+        return SparseFactor(self.entries, nobody, NO, self.sparsity.ldl)
 
     def hidden(self) -> Hidden:
         return Hidden()

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from optiq_optax._optiq.arrays import integer
 from optiq_optax._optiq.core import loop
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
@@ -19,7 +20,7 @@ from optiq_optax._optiq.tracing import cpu
 
 # Outside `jit` a solve returns to Python about this often, in seconds, to let Ctrl-C through.
 _RETURN_PERIOD = 0.2
-_UNLIMITED = np.int32(2**31 - 1)
+_UNLIMITED = integer(2**31 - 1)
 
 
 def solve(problem: Problem, x0: chex.ArrayTree) -> Result:
@@ -47,7 +48,7 @@ def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
     state, trips = State.at(problem, problem.layout.ravel(x0, np), np), 2
     while True:
         began = time.perf_counter()
-        state, matrix, aux, (unfinished, paused) = _part(problem, state, np.int32(trips))
+        state, matrix, aux, (unfinished, paused) = _part(problem, state, integer(trips))
         if not np.asarray(unfinished):
             break
         if np.asarray(paused):

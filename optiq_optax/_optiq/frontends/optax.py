@@ -31,7 +31,7 @@ class OptiQUpdateState(NamedTuple):
         value, grad: At the point the last update led to, for `optax.value_and_grad_from_state`.
         status: A `Status` code. Unless it is `RUNNING`, updates are zero until f changes.
         num_steps: Steps tried, rejected ones included.
-        memory: The quiescent set, the step control and the scale of the start, in `ravel_pytree` order.
+        memory: What the solve needs to go on, with its vectors in `ravel_pytree` order.
     """
 
     count: Array  # type: ignore[assignment]

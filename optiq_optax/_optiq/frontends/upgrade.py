@@ -61,7 +61,8 @@ def _child(node: Any, path: tuple) -> Any:
     if name not in children:
         raise ValueError(
             f"The saved state has no {jax.tree_util.keystr(path)}. Pass as `like` the same pytree "
-            "that was saved, from an optimiser with the same settings."
+            "that was saved, from an optimiser with the same settings. A momentum state from "
+            'release 0.1 needs window="exact".'
         )
     return children[name]
 

@@ -1,10 +1,9 @@
 """`block`: every variable that settles within the time step is quiescent at once."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import dot, generic_vector
+from optiq_optax._optiq.arrays import dot, generic_vector, integer
 from optiq_optax._optiq.curvature.protocol import Factor
 from optiq_optax._optiq.rules.rule import EXACT, GOOD, MANY, POOR, Model, Proposal, Rule
 
@@ -44,7 +43,7 @@ def implicit_step(model: Model, inertia: Array, rates: Array, damping: Array) ->
     tries, damping, factor = lax.while_loop(
         lambda carry: wanted & ~carry[2].ok & (carry[1] < jnp.inf),
         retry,
-        (np.int32(0), damping, model.curvature.empty_factor()),
+        (integer(0), damping, model.curvature.empty_factor()),
     )
     share = jnp.where(tries > 1, _ASYMMETRY / model.grad.size**0.5, 0)
     size = share * lax.sqrt(dot(model.grad, model.grad / model.weights))

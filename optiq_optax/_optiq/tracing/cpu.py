@@ -64,7 +64,7 @@ def kernel(function: Callable[..., Output], *args: Any) -> Output:
         _in_kernel.reset(token)
     leaves = jax.tree.leaves(args)
     outputs = (_as_kernel if _fits(closed.jaxpr) else core.jaxpr_as_fun)(closed)(*leaves)
-    return jax.tree.structure(shapes).unflatten(outputs)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def _as_kernel(closed: core.ClosedJaxpr) -> Callable[..., list]:

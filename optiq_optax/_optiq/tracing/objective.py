@@ -44,7 +44,7 @@ class Layout(NamedTuple):
         """Split the last axis. Floats take their leaf's dtype; masks stay masks."""
         sizes = [math.prod(shape) for shape in self.shapes]
         if isinstance(flat, np.ndarray):
-            parts = np.split(flat, np.cumsum(sizes[:-1], dtype=int), -1)
+            parts: Any = np.split(flat, np.cumsum(sizes[:-1], dtype=int), -1)
         else:
             parts = lax.split(flat, sizes, flat.ndim - 1)
         return self.treedef.unflatten(

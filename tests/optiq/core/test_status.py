@@ -37,12 +37,13 @@ def test_finds_the_minimum(name, method, dtype):
 def test_says_why_there_is_no_minimum(name, method, dtype):
     case = zoo.NO_MINIMUM[name]
     result, _ = zoo.solve(case, method, dtype)
-    assert not result.success
-    if case.expected is not None:
+    if case.expected is None:
+        assert result.status in zoo.NO_CAUSE, result
+    else:
         assert result.status == case.expected, result
-        assert result.num_steps <= (0 if case.expected == zoo.NONFINITE else 150)
+        assert result.num_steps <= (0 if name.startswith("NaN") else 150)
     assert np.isfinite(result.x).all()
-    assert np.isfinite(result.value) == (case.expected != zoo.NONFINITE)
+    assert np.isfinite(result.value) == (not name.startswith("NaN"))
 
 
 @solvers

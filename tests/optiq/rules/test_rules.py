@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from optiq_optax._optiq.dense import DenseHessian
 
 import optiq_optax as oq
-from optiq_optax._optiq import block, model, published, sequential
+from optiq_optax._optiq.curvature.dense import DenseForm
+from optiq_optax._optiq.rules import block, published, sequential
+from optiq_optax._optiq.rules.rule import Model
 
 pytestmark = pytest.mark.usefixtures("x64")
 N = 6
@@ -25,10 +26,8 @@ def quadratic(seed, lowest=0.1, n=N):
 
 def unit_model(hessian, grad):
     ones = jnp.ones(len(grad))
-    point = model.Point(0 * ones, jnp.zeros(()), jnp.asarray(grad))
-    hessian = DenseHessian(jnp.asarray(hessian))
-    built = model.build(point, hessian, ones > 0, ones, 2.0**-52)
-    return built._replace(grad=point.grad, hessian=hessian, scale=ones)
+    curvature = DenseForm().blank(ones, jnp)._replace(entries=jnp.asarray(hessian))
+    return Model(jnp.asarray(grad), curvature, curvature.diagonal(), ones > 0, ones, 0 * ones)
 
 
 def flow(hessian, grad, q):

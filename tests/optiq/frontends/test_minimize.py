@@ -1,6 +1,8 @@
 """`minimize` and `OptiQ` as users call them."""
 
+import _thread
 import dataclasses
+import signal
 import subprocess
 import sys
 
@@ -13,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optiq_optax as oq
-from optiq_optax._optiq import hessian
+from optiq_optax._optiq.curvature import products
 
 
 def rosenbrock(x):
@@ -128,12 +130,32 @@ def test_progress_draws_a_bar_and_costs_nothing_when_off(capfd):
     oq.minimize(rosenbrock, [-1.2, 1.0], progress=True)
     jax.effects_barrier()
     drawn = capfd.readouterr().err
-    assert "step 0/1000" in drawn and "CONVERGED" in drawn and drawn.count("\n") == 1
+    assert "0/1000" in drawn and "CONVERGED" in drawn and drawn.count("\n") == 1
     assert "callback" not in str(jax.make_jaxpr(lambda x: oq.minimize(rosenbrock, x))(jnp.ones(2)))
 
 
+def test_ctrl_c_stops_a_long_solve():
+    calls = []
+
+    def press_once(x):
+        calls.append(x)
+        if len(calls) == 50:
+            _thread.interrupt_main()
+
+    def trough(x):  # It has no minimum, and no end but max_steps.
+        jax.debug.callback(press_once, x)
+        return (x[1] - x[0] ** 2) ** 2 - x[0]
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with jax.enable_x64(), pytest.raises(KeyboardInterrupt):
+            oq.minimize(trough, [0, 1], max_steps=10**9)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def test_hessian_columns_in_batches_match_the_closed_form(x64, monkeypatch):
-    monkeypatch.setattr(hessian, "_MEMORY_BYTES", 7 * 500 * 8)
+    monkeypatch.setattr(products, "_MEMORY_BYTES", 7 * 500 * 8)
     rng = np.random.default_rng(0)
     features, counts = rng.normal(size=(500, 20)) / 5, rng.poisson(1.0, 500)
     result = oq.minimize(

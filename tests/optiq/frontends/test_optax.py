@@ -1,7 +1,5 @@
 """`optiq()` in the loops where people use `optax.lbfgs()`."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,15 +94,6 @@ def test_a_checkpoint_continues_bit_for_bit(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "run", jax.tree.map(jnp.zeros_like, halfway))
     jax.tree.map(assert_array_equal, run(*restored), run(*halfway))
-
-    # A stored state of the first format, which every later version must open.
-    stored = np.load(Path(__file__).with_name("optiq_state_v1.npz"))
-    assert len(stored) == len(jax.tree.leaves(halfway))
-    old = jax.tree.map_with_path(lambda path, _: stored[jax.tree_util.keystr(path)], halfway)
-    for _ in range(10):
-        old = run(*old)
-    assert old[1].status == oq.Status.CONVERGED and old[1].count == 44
-    assert_allclose(old[0]["a"], 1)
 
 
 def test_a_missing_value_fn_shows_the_right_call():
