@@ -32,6 +32,11 @@ def project(box: Box | None, x: Array) -> Array:
     return x if box is None else jnp.clip(x, box.lower, box.upper)
 
 
+def touches(box: Box | None, x: Array) -> Array:
+    """The variables that lie on a bound."""
+    return jnp.zeros(x.shape, bool) if box is None else (x <= box.lower) | (x >= box.upper)
+
+
 def held(
     box: Box | None, x: Array, grad: Array, near: Array | float = 0, noise: Array | float = 0
 ) -> Array:

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import first_case, integer
+from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.rounding import LEVEL
 from optiq_optax._optiq.core.state import Restart, Stage, State
 from optiq_optax._optiq.core.status import Status
-from optiq_optax._optiq.curvature.protocol import Hidden
 
 # A restart begins this share of the variables' size away,
 DISTANCE = 1 / 16
@@ -18,20 +18,20 @@ LEAST = 64.0
 _RETURNED = 1 / 8
 # and is given up after so many steps. Both then fit in one update of `optiq`.
 _MAX_STEPS = 45
-# Leaving a saddle or two takes fewer restarts than this.
-_CREEP = 4
+# Leaving a saddle takes fewer restarts than this.
+_CREEP = 2
 
 
-def verdict(state: State, hidden: Hidden) -> Array:
-    """The status of a flat point if its restarts find nothing lower.
+def doubt(problem: Problem, state: State, plan: Plan) -> Array:
+    """Whether the point may only seem flat.
 
-    It only seems flat if earlier restarts have crept down a slope that sinks below rounding, or
-    if rounding hides a second direction beside one that is known to be real.
+    It may if earlier restarts have crept down a slope that sinks below rounding. Or if the terms
+    of f cancel, and rounding hides a second direction beside one that is known to be real.
     """
-    doubt = (state.memory.descents >= _CREEP) | (
-        (hidden.real > 0) & (hidden.real + hidden.flat > 1)
-    )
-    return first_case((doubt, Status.ILL_CONDITIONED), otherwise=Status.CONVERGED)
+    (real, flat), root = plan.hidden, problem.eps**0.5
+    floor = root * jnp.abs(state.point.value) + problem.eps**1.25 * state.gain
+    hidden = (plan.rounding.value > floor) & (real > 0) & (real + flat > 1)
+    return (state.memory.descents >= _CREEP) | hidden
 
 
 def origin(state: State) -> Array:
@@ -74,7 +74,11 @@ def follow(
 
         # One that is stuck higher up shows a valley whose slope the steps cannot follow.
         verdict = first_case(
-            (higher & ~confirms, Status.ILL_CONDITIONED), otherwise=restart.verdict
+            (
+                (higher & ~confirms) | (restart.doubt & ~returned & ~other_minimum),
+                Status.ILL_CONDITIONED,
+            ),
+            otherwise=restart.verdict,
         )
         left = restart.remaining - 1
         following = state._replace(

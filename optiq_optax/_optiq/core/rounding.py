@@ -133,5 +133,9 @@ def decrease(
     unconfirmed &= (
         jnp.maximum(4 * jnp.abs(by_value - by_slope), rounding.value) > by_slope
     ) & lax.is_finite(end.value)
+    unconfirmed &= by_value > -LEVEL * rounding.value  # A clear rise is for settling to undo.
     fall = lax.select(trusted, by_slope, by_value)
+    # Far out, f may be all rounding. A fall is believed if the slopes could account for it.
+    slopes = jnp.abs(by_slope) + jnp.abs(expected) + rounding.worst_value
+    unconfirmed |= (by_value > 2 * LEVEL * slopes) & lax.is_finite(start.value)
     return jnp.where(unconfirmed, 0, fall)

@@ -100,9 +100,9 @@ def _advance(
         )
 
     def probe() -> Search:
-        probe = termination.advance_probe(plan, search.probe, tried, solved)
-        go_on = probe.holds & (probe.side < 0)
-        return search._replace(target=here - probe.offset, go_on=go_on, probe=probe)
+        probe, go_on = termination.advance_probe(plan, search.probe, tried, solved)
+        target = here + probe.side * probe.scale * probe.offset
+        return search._replace(target=target, go_on=go_on, probe=probe)
 
     def look() -> Search:
         assert search.survey is not None

@@ -147,6 +147,9 @@ def _move(
     # A move that overshoots is taken back, but what it showed of the curvature is kept.
     point, correction = select(keep, (tried, correction), (last.point, last.correction))
     grad, total = residual(plan, point), last.decrease + jnp.where(keep, decrease, 0)
+    # After a step far uphill, the sum of the moves' decreases has lost its digits.
+    direct = state.point.value - point.value
+    total = jnp.where(jnp.abs(total - direct) > noise.worst_value, direct, total)
     correction += update * dot(moved, grad) + moved * dot(update, grad)
     early = state.num_steps < _EARLY_STEPS
     covered = lax.select(early, proposal.step, point.x - model.x)

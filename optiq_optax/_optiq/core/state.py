@@ -69,6 +69,7 @@ class Restart(NamedTuple):
         noise: The measured rounding of f at `best`.
         began: The step at which the present one began.
         verdict: The status of `best`, if none finds a lower point.
+        doubt: Whether level ground is suspect, so that they must come back.
     """
 
     remaining: Array
@@ -76,6 +77,7 @@ class Restart(NamedTuple):
     noise: Array
     began: Array
     verdict: Array
+    doubt: Array
 
 
 class State(NamedTuple):
@@ -122,7 +124,7 @@ class State(NamedTuple):
             stage=zero + Stage.START.value,
             status=zero + Status.RUNNING.value,
             memory=Memory.blank(x, xp),
-            restart=Restart(zero, zeros, x.dtype.type(0), zero, zero),
+            restart=Restart(zero, zeros, x.dtype.type(0), zero, zero, xp.asarray(False)),
             num_steps=zero,
             num_hessians=zero,
             num_grads=zero,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer, select
-from optiq_optax._optiq.core import restarts, rounding
+from optiq_optax._optiq.core import bounds, restarts, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.rounding import LEVEL, reach
@@ -45,6 +45,7 @@ class Survey(NamedTuple):
         restart: The restarts that would follow. Its `noise` is the measured rounding of f.
         cause: The `Status` that has shown so far, or `RUNNING`.
         lowest: The lowest point.
+        least_noise: The least sample of the rounding, which a jump on one side does not spoil.
         change: On the way out, the last fall. Then the rise at the start of the ray.
         level, steep: Two values of t that bracket the edge of the level ground.
         length: The rise over the slope at `steep`, as a share of what is left of the ray there.
@@ -61,6 +62,7 @@ class Survey(NamedTuple):
     level: Array
     steep: Array
     length: Array
+    least_noise: Array
 
 
 def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array]:
@@ -76,7 +78,7 @@ def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array
     def iterate(k: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
         flat = plan.proposal.factor.solve((plan.inertia + ridge(plan.model.diagonal)) * last[0])
         flat /= jnp.maximum(reach(flat, size), rounding.underflow(flat, eps))
-        return select(k == 0, (way, restarts.DISTANCE * flat), (flat, last[1]))
+        return select(k == 0, (way, flat), (flat, last[1]))
 
     ray, offset = lax.fori_loop(
         0, jnp.where(state.stage > Stage.TEST, 1 + _ITERATIONS, 0), iterate, (generic, x)
@@ -85,7 +87,9 @@ def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array
     least = jnp.where(plan.model.free, restarts.LEAST * plan.rounding.x * generic / size, 0)
     length = dot(way / size, ray / size) / jnp.maximum(dot(ray / size, ray / size), 1)
     ray *= jnp.where(state.stage == Stage.NARROW_RAY, jnp.where(length < 0, -1, 1), length)
-    return ray, offset + least
+    # Variables that have shrunk from their start restart on the scale that they have now.
+    now = rounding.sizes(x, eps**0.5 * state.memory.start)
+    return ray, restarts.DISTANCE * offset / jnp.maximum(reach(offset, now), 1) + least
 
 
 def start(problem: Problem, state: State, plan: Plan, ray: Array, offset: Array) -> Survey:
@@ -93,14 +97,26 @@ def start(problem: Problem, state: State, plan: Plan, ray: Array, offset: Array)
 
     # The nearest floats to a minimiser are higher by the last term.
     noise = rounding.ULPS * eps * jnp.abs(state.point.value) + float(jnp.finfo(x.dtype).tiny)
-    noise += (2 * eps) ** 2 * dot(jnp.abs(plan.model.diagonal) * x, x)
+    noise += eps**2 * dot(jnp.abs(plan.model.diagonal) * x, x)
     # If the damping had to be raised, the curvature is negative beyond doubt.
-    verdict = first_case(
-        (plan.proposal.control > 1, Status.STALLED), otherwise=state.restart.verdict
+    # On a bound, that direction may lead out of the box.
+    saddle = (plan.proposal.control > 1) & ~jnp.any(
+        plan.model.free & bounds.touches(problem.box, x)
     )
-    restart = Restart(integer(2), offset, noise, state.num_steps, verdict)
+    verdict = first_case((saddle, Status.STALLED), otherwise=Status.CONVERGED)
+    restart = Restart(integer(2), offset, noise, state.num_steps, verdict, state.restart.doubt)
     phase, t, zero = integer(_Phase.JITTER), x.dtype.type(_JITTER), x.dtype.type(0)
-    return Survey(ray, NO, restart, phase, t, integer(Status.RUNNING), state.point, *[zero] * 4)
+    return Survey(
+        ray,
+        NO,
+        restart,
+        phase,
+        t,
+        integer(Status.RUNNING),
+        state.point,
+        *[zero] * 4,
+        zero + jnp.inf,
+    )
 
 
 def target(state: State, plan: Plan, survey: Survey) -> Array:
@@ -132,7 +148,14 @@ def advance(
         more = jnp.abs(t) < abs(_JITTER) ** _JITTERS
         cases = (more, _Phase.JITTER), (state.stage == Stage.RESTART, _Phase.DONE)
         t_next = jnp.where(more, _JITTER * t, _OUT)
-        return then(*cases, otherwise=_Phase.OUT, t=t_next, restart=restart, cause=cause)
+        return then(
+            *cases,
+            otherwise=_Phase.OUT,
+            t=t_next,
+            restart=restart,
+            cause=cause,
+            least_noise=jnp.fmin(last.least_noise, error),
+        )
 
     # Looking ahead, the way back leads to the start. Else it may lead to a pole at 0.
     back_to = jnp.where(state.stage == Stage.LOOK_AHEAD, 4 * eps, 1 / 64).astype(t.dtype) - 1
@@ -212,14 +235,18 @@ def advance(
 def status(problem: Problem, state: State, plan: Plan, survey: Survey) -> Array:
     """`RUNNING` if there is a lower point, another survey or a restart to go on with."""
     here, eps = state.point, problem.eps
-    stationary = plan.rounding.stationary if problem.gtol is None else problem.meets_gtol(here)
+    # Next to a minimum of zero at zero, the derivatives may fail before the gradient is rounding.
+    slight = jnp.abs(here.value) + dot(jnp.abs(plan.model.grad), plan.rounding.size) * eps**0.5
+    stationary = plan.rounding.stationary | (slight <= eps**2 * state.gain)
+    stationary = stationary if problem.gtol is None else problem.meets_gtol(here)
     stationary &= here.value <= state.best.value + survey.restart.noise  # For `published`.
     goes_on = (survey.lowest.value < here.value) | (state.stage == Stage.LOOK_AHEAD)
     # x may have run so far that f is mostly rounding: its fall, or more than its terms explain.
     noise, start = survey.restart.noise, jnp.abs(state.memory.start_value)
     swamped = (LEVEL * noise > -here.value) & (-here.value > LEVEL * start)
-    swamped |= noise * eps**0.5 > plan.rounding.worst_value + eps * state.gain + rounding.underflow(
-        noise, eps
+    swamped |= (
+        survey.least_noise * eps** 0.5
+        > plan.rounding.worst_value + eps * state.gain + rounding.underflow(noise, eps)
     )
     return first_case(
         (goes_on & (survey.cause == Status.NONFINITE), Status.RUNNING),

@@ -20,7 +20,7 @@ from optiq_optax._optiq.rules import block
 # After so many steps on a gradient that could be rounding, only a fall in f itself is progress.
 _PATIENCE = 16
 # No problem is posed on this scale, so float64 need not follow a fall any further.
-_HUGE = 1e100
+_HUGE = 1e50
 # A Newton step leaves at most 1/e² of the decrement, even at the flattest of minima. One that
 # leaves more than this share has gained nothing.
 _CONTRACTION = 0.25
@@ -73,7 +73,7 @@ def overflow(state: State) -> Array:
     overflows = jnp.any(
         jnp.abs(point.x) > jnp.maximum(min(largest**0.48, _HUGE), 1e3 * jnp.abs(memory.start))
     )
-    overflows |= point.value < jnp.minimum(-min(largest**0.75, _HUGE), 1e3 * memory.start_value)
+    overflows |= point.value < jnp.minimum(-min(largest**0.75, _HUGE**2), 1e3 * memory.start_value)
     faded = jnp.abs(rounding.along(point.grad, point.x)) < 1e-6 * state.gain
     cause = first_case((faded, Status.ASYMPTOTE), otherwise=Status.UNBOUNDED)
     return lax.select(overflows, cause, state.status)
@@ -105,6 +105,7 @@ class Probe(NamedTuple):
     force: Array
     holds: Array
     side: Array
+    scale: Array
 
 
 def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
@@ -124,18 +125,19 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     force = jnp.where(moving, _PROBE_DISTANCE * (force - side * model.grad), 0)
     holds = (plan.proposal.control <= block.least_damping(own)) & (plan.hidden.flat == 0)
     holds &= jnp.all((moving & (own > 0)) | ~model.free)
-    return Probe(offset, force, holds, own.dtype.type(1))
+    return Probe(offset, force, holds, *[own.dtype.type(1)] * 2)
 
 
-def advance_probe(plan: Plan, last: Probe, tried: Point, solved: Array) -> Probe:
-    """Take in the point `tried`, whose gradient the factor turns into `solved`."""
-    side = last.side
-    miss = settling.residual(plan, tried) - plan.model.grad - side * last.force
-    error = dot(miss, solved + plan.proposal.step - side * last.offset)
-    holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(last.force, last.offset)) & lax.is_finite(
-        tried.value
-    )
-    return last._replace(holds=last.holds & holds, side=-side)
+def advance_probe(plan: Plan, last: Probe, tried: Point, solved: Array) -> tuple[Probe, Array]:
+    """Take in the point `tried`, whose gradient solves to `solved`. Say whether to go on."""
+    offset, force = last.side * last.scale * last.offset, last.side * last.scale * last.force
+    miss = settling.residual(plan, tried) - plan.model.grad - force
+    error = dot(miss, solved + plan.proposal.step - offset)
+    holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(force, offset)) & lax.is_finite(tried.value)
+    # The gradient at x may by chance have been far below its rounding. So try once more, further.
+    again = ~holds & (last.scale == 1)
+    side, scale = jnp.where(again, 1, -last.side), jnp.where(again, _PROBE_DISTANCE / 2, last.scale)
+    return last._replace(holds=holds | again, side=side, scale=scale), again | (holds & (side < 0))
 
 
 def is_regular(

@@ -56,8 +56,8 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
         num_grads=state.num_grads + search.num_grads,
     )
     fresh = (state.stage == Stage.TEST) & (state.restart.remaining == 0)
-    verdict = lax.select(fresh, restarts.verdict(state, plan.hidden), state.restart.verdict)
-    new = new._replace(restart=state.restart._replace(verdict=verdict))
+    doubt = lax.select(fresh, restarts.doubt(problem, state, plan), state.restart.doubt)
+    new = new._replace(restart=state.restart._replace(doubt=doubt))
     new = lax.cond(moves, lambda: _move(problem, new, point), lambda: new)
     if not problem.rule.controlled:  # Only the point that was tested can be a success.
         tested = (new.status == Status.CONVERGED) & (new.restart.remaining == 0)

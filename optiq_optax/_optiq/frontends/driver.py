@@ -25,10 +25,12 @@ _UNLIMITED = integer(2**31 - 1)
 
 def solve(problem: Problem, x0: chex.ArrayTree) -> Result:
     """Solve to the end."""
-    leaves = *jax.tree.leaves((problem, x0)), jax.device_put(0)  # Under `jit` that is traced too.
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        return _solve_traced(problem, x0)
-    return _solve_in_parts(problem, x0)
+    return (_solve_traced if _is_traced(problem, x0) else _solve_in_parts)(problem, x0)
+
+
+def _is_traced(*inputs: Any) -> bool:
+    leaves = *jax.tree.leaves(inputs), jax.device_put(0)  # Under `jit` that is traced too.
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
 @jax.jit
@@ -78,10 +80,17 @@ def start(problem: Problem, x0: chex.ArrayTree) -> State:
     return loop.trip(problem, State.at(problem, x))
 
 
-@jax.jit
 def step(problem: Problem, state: State) -> State:
     """Go on until the answer so far has moved, or the solve ends."""
+    return (_step_traced if _is_traced(problem, state) else _step)(problem, state)
+
+
+@jax.jit
+def _step_traced(problem: Problem, state: State) -> State:
     return cpu.arrange(loop.step, problem.objective.program, *lax.stop_gradient((problem, state)))
+
+
+_step = jax.jit(loop.step)  # In several kernels, which compile side by side.
 
 
 @jax.jit

@@ -5,6 +5,7 @@ import dataclasses
 import signal
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -134,22 +135,18 @@ def test_progress_draws_a_bar_and_costs_nothing_when_off(capfd):
     assert "callback" not in str(jax.make_jaxpr(lambda x: oq.minimize(rosenbrock, x))(jnp.ones(2)))
 
 
-def test_ctrl_c_stops_a_long_solve():
-    calls = []
+def test_ctrl_c_stops_a_long_solve(x64):
+    def solve(max_steps):  # This rule crawls down the slope for ever.
+        return oq.minimize(
+            lambda x: x[0] + x[1] ** 2, [1, 1], method="published", max_steps=max_steps
+        )
 
-    def press_once(x):
-        calls.append(x)
-        if len(calls) == 50:
-            _thread.interrupt_main()
-
-    def trough(x):  # It has no minimum, and no end but max_steps.
-        jax.debug.callback(press_once, x)
-        return (x[1] - x[0] ** 2) ** 2 - x[0]
-
+    assert solve(1000).status == oq.Status.MAX_STEPS
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with jax.enable_x64(), pytest.raises(KeyboardInterrupt):
-            oq.minimize(trough, [0, 1], max_steps=10**9)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, _thread.interrupt_main).start()
+            solve(2**31 - 1)
     finally:
         signal.signal(signal.SIGINT, handler)
 
