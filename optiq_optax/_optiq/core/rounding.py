@@ -91,6 +91,7 @@ def _build(
     # A variable that tends to zero has ever finer rounding. These set where to stop.
     floor = _ZERO * span + (eps**2 * lax.sqrt(energy) + tiny**0.5) * lax.rsqrt(weights)
     resolution = 2 * eps * jnp.maximum(x, terms / weights) + floor
+    resolution = jnp.minimum(resolution, eps**0.5 * size)  # However slight its effect on f.
     noise = ULPS * eps * (terms + lax.sqrt(own) * lax.sqrt(value)) + weights * floor
     noise += eps * value / (4 * size) + tiny
     typical = eps * (ULPS * value + lax.sqrt(value) * lax.sqrt(energy) / 4)
@@ -121,21 +122,24 @@ def decrease(
     """How far f fell, taken from the gradients where rounding hides it in the values.
 
     Gradients do not see a constant added to f, so the last steps go as well with one as without.
+    `resolved` says that a better basis has shown the softest direction to be real. The result is 0
+    if the fall is not to be believed.
     """
-    by_value, by_slope = start.value - end.value, decrease_by_slope(start, end)
-    as_expected = jnp.abs(by_slope - expected) <= 0.5 * expected
-    as_expected &= jnp.abs(by_value - by_slope) > 0.5 * expected  # Or the values will do.
-    allowed = lax.select(as_expected, rounding.worst_value, ULPS * eps * jnp.abs(start.value))
-    trusted = (jnp.abs(by_value - by_slope) <= allowed) & lax.is_finite(end.value)
-    # Rounding in the gradient would drive x ever further along a line of minima. So unless the
-    # softest direction is `resolved`, the values must bear out a long move.
-    unconfirmed = rounding.stationary & ~resolved & rounding.is_long(end.x - start.x)
-    unconfirmed &= (
-        jnp.maximum(4 * jnp.abs(by_value - by_slope), rounding.value) > by_slope
-    ) & lax.is_finite(end.value)
-    unconfirmed &= by_value > -LEVEL * rounding.value  # A clear rise is for settling to undo.
-    fall = lax.select(trusted, by_slope, by_value)
+    move, by_slope = end.x - start.x, decrease_by_slope(start, end)
+    by_value, finite = start.value - end.value, lax.is_finite(start.value - end.value)
+    gap, long, noise = jnp.abs(by_value - by_slope), rounding.is_long(move), LEVEL * rounding.value
+    # The slopes overrule the values if the model bears them out and the values do not. But over a
+    # long move their own rounding is the larger, and a `resolved` f has no terms that cancel.
+    overrule = (jnp.abs(by_slope - expected) <= 0.5 * expected) & (gap > 0.5 * expected)
+    overrule &= gap <= lax.select(long | resolved, noise, rounding.worst_value)
+    trusted = finite & (overrule | (gap <= ULPS * eps * jnp.abs(start.value)))
+
+    # Rounding in the gradient would drive x ever further along a line of minima, so the values
+    # must bear out a long move. A clear rise is left for settling to undo.
+    drifts = rounding.stationary & ~resolved & long & (by_value > -noise)
+    drifts &= jnp.maximum(4 * gap, rounding.value) > by_slope
     # Far out, f may be all rounding. A fall is believed if the slopes could account for it.
-    slopes = jnp.abs(by_slope) + jnp.abs(expected) + rounding.worst_value
-    unconfirmed |= (by_value > 2 * LEVEL * slopes) & lax.is_finite(start.value)
-    return jnp.where(unconfirmed, 0, fall)
+    unexplained = by_value > 2 * LEVEL * (
+        jnp.abs(by_slope) + jnp.abs(expected) + rounding.worst_value
+    )
+    return jnp.where(finite & (drifts | unexplained), 0, lax.select(trusted, by_slope, by_value))

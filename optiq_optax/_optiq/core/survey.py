@@ -87,8 +87,9 @@ def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array
     least = jnp.where(plan.model.free, restarts.LEAST * plan.rounding.x * generic / size, 0)
     length = dot(way / size, ray / size) / jnp.maximum(dot(ray / size, ray / size), 1)
     ray *= jnp.where(state.stage == Stage.NARROW_RAY, jnp.where(length < 0, -1, 1), length)
-    # Variables that have shrunk from their start restart on the scale that they have now.
-    now = rounding.sizes(x, eps**0.5 * state.memory.start)
+    # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
+    vanished = jnp.abs(state.point.value) <= eps**2 * state.gain
+    now = lax.select(vanished, rounding.sizes(x, eps**0.5 * state.memory.start), size)
     return ray, restarts.DISTANCE * offset / jnp.maximum(reach(offset, now), 1) + least
 
 

@@ -34,7 +34,8 @@ def test_f_is_never_evaluated_outside_and_equal_bounds_fix_a_variable(method):
     seen = []
 
     def fun(x):
-        jax.debug.callback(seen.append, x)
+        # Compared here, since a callback on another thread would round x to float32.
+        jax.debug.callback(seen.append, jnp.all((x >= lower) & (x <= upper)))
         return (x[0] - 3) ** 2 + 10 * (x[1] - x[0] ** 2) ** 2 + x[2] * x[0] + x[3] ** 4
 
     lower, upper = np.array([-1, -1, 0.3, -1]), np.array([0.5, 2, 0.3, 1])
@@ -42,7 +43,7 @@ def test_f_is_never_evaluated_outside_and_equal_bounds_fix_a_variable(method):
     jax.effects_barrier()
     assert result.success
     assert_allclose(result.x, [0.5, 0.25, 0.3, 0], atol=1e-9)
-    assert (np.array(seen) >= lower).all() and (np.array(seen) <= upper).all()
+    assert len(seen) > 10 and all(seen)
 
 
 def test_minima_that_only_a_bound_makes():
