@@ -12,11 +12,11 @@ from optiq_optax._optiq.core.status import Status
 
 # A restart begins this share of the variables' size away,
 DISTANCE = 1 / 16
-# and at least this many roundings away in each. It
+# and at least this many roundings away in each variable.
 LEAST = 64.0
-# has come back once each variable is this share as far,
+# It has come back once each variable is this share as far.
 _RETURNED = 1 / 8
-# and is given up after so many steps. Both then fit in one update of `optiq`.
+# It is given up after so many steps, so that both fit in one update of `optiq`.
 _MAX_STEPS = 45
 # Leaving a saddle takes fewer restarts than this.
 _CREEP = 2
@@ -57,29 +57,19 @@ def follow(
             noise += problem.gtol * jnp.sum(jnp.abs(away))
         higher = rise > LEVEL * noise + problem.eps**2 * state.gain
         returned = jnp.all(jnp.abs(away) <= _RETURNED * jnp.abs(restart.offset))
-        other_minimum, late = (
-            state.status == Status.CONVERGED,
-            state.num_steps >= restart.began + _MAX_STEPS,
-        )
+        other_minimum = state.status == Status.CONVERGED
+        late = state.num_steps >= restart.began + _MAX_STEPS
         confirms = returned | other_minimum | ~lax.is_finite(point.value)
         stalled = (state.stage > Stage.TEST) | ((state.stage == Stage.TEST) & ~higher)
         # Where it is level and stationary already, steps would only follow the rounding.
-        idle = (
-            (old.stage == Stage.STEP)
-            & stationary
-            & (jnp.abs(old.point.value - best.value) <= 2 * noise)
-        )
+        idle = (old.stage == Stage.STEP) & stationary
+        idle &= jnp.abs(old.point.value - best.value) <= 2 * noise
         confirms |= idle
         ended = confirms | stalled | late
 
         # One that is stuck higher up shows a valley whose slope the steps cannot follow.
-        verdict = first_case(
-            (
-                (higher & ~confirms) | (restart.doubt & ~returned & ~other_minimum),
-                Status.ILL_CONDITIONED,
-            ),
-            otherwise=restart.verdict,
-        )
+        fails = (higher & ~confirms) | (restart.doubt & ~returned & ~other_minimum)
+        verdict = first_case((fails, Status.ILL_CONDITIONED), otherwise=restart.verdict)
         left = restart.remaining - 1
         following = state._replace(
             point=best,
@@ -100,10 +90,7 @@ def follow(
         )
         return lax.switch(index, [lambda: lower, lambda: following, lambda: state])
 
-    begins = (
-        (old.stage == Stage.RESTART)
-        & (state.stage == Stage.START)
-        & (state.status == Status.RUNNING)
-    )
+    begins = (old.stage == Stage.RESTART) & (state.stage == Stage.START)
+    begins &= state.status == Status.RUNNING
     index = first_case((~active, 0), (old.restart.remaining > 0, 1), (begins, 2), otherwise=0)
     return lax.switch(index, [lambda: state, judge, begin])

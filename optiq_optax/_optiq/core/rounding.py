@@ -139,7 +139,6 @@ def decrease(
     drifts = rounding.stationary & ~resolved & long & (by_value > -noise)
     drifts &= jnp.maximum(4 * gap, rounding.value) > by_slope
     # Far out, f may be all rounding. A fall is believed if the slopes could account for it.
-    unexplained = by_value > 2 * LEVEL * (
-        jnp.abs(by_slope) + jnp.abs(expected) + rounding.worst_value
-    )
+    promised = jnp.abs(expected) + rounding.worst_value
+    unexplained = by_value > LEVEL * jnp.clip(by_slope, promised, LEVEL * promised)
     return jnp.where(finite & (drifts | unexplained), 0, lax.select(trusted, by_slope, by_value))

@@ -45,7 +45,6 @@ class Survey(NamedTuple):
         restart: The restarts that would follow. Its `noise` is the measured rounding of f.
         cause: The `Status` that has shown so far, or `RUNNING`.
         lowest: The lowest point.
-        least_noise: The least sample of the rounding, which a jump on one side does not spoil.
         change: On the way out, the last fall. Then the rise at the start of the ray.
         level, steep: Two values of t that bracket the edge of the level ground.
         length: The rise over the slope at `steep`, as a share of what is left of the ray there.
@@ -62,7 +61,6 @@ class Survey(NamedTuple):
     level: Array
     steep: Array
     length: Array
-    least_noise: Array
 
 
 def directions(problem: Problem, state: State, plan: Plan) -> tuple[Array, Array]:
@@ -99,25 +97,14 @@ def start(problem: Problem, state: State, plan: Plan, ray: Array, offset: Array)
     # The nearest floats to a minimiser are higher by the last term.
     noise = rounding.ULPS * eps * jnp.abs(state.point.value) + float(jnp.finfo(x.dtype).tiny)
     noise += eps**2 * dot(jnp.abs(plan.model.diagonal) * x, x)
-    # If the damping had to be raised, the curvature is negative beyond doubt.
-    # On a bound, that direction may lead out of the box.
-    saddle = (plan.proposal.control > 1) & ~jnp.any(
-        plan.model.free & bounds.touches(problem.box, x)
-    )
+    # If the damping had to be raised, the curvature is negative beyond doubt. But from a bound,
+    # that direction may lead out of the box.
+    inside = ~jnp.any(plan.model.free & bounds.touches(problem.box, x))
+    saddle = (plan.proposal.control > 1) & inside
     verdict = first_case((saddle, Status.STALLED), otherwise=Status.CONVERGED)
     restart = Restart(integer(2), offset, noise, state.num_steps, verdict, state.restart.doubt)
     phase, t, zero = integer(_Phase.JITTER), x.dtype.type(_JITTER), x.dtype.type(0)
-    return Survey(
-        ray,
-        NO,
-        restart,
-        phase,
-        t,
-        integer(Status.RUNNING),
-        state.point,
-        *[zero] * 4,
-        zero + jnp.inf,
-    )
+    return Survey(ray, NO, restart, phase, t, integer(Status.RUNNING), state.point, *[zero] * 4)
 
 
 def target(state: State, plan: Plan, survey: Survey) -> Array:
@@ -149,14 +136,7 @@ def advance(
         more = jnp.abs(t) < abs(_JITTER) ** _JITTERS
         cases = (more, _Phase.JITTER), (state.stage == Stage.RESTART, _Phase.DONE)
         t_next = jnp.where(more, _JITTER * t, _OUT)
-        return then(
-            *cases,
-            otherwise=_Phase.OUT,
-            t=t_next,
-            restart=restart,
-            cause=cause,
-            least_noise=jnp.fmin(last.least_noise, error),
-        )
+        return then(*cases, otherwise=_Phase.OUT, t=t_next, restart=restart, cause=cause)
 
     # Looking ahead, the way back leads to the start. Else it may lead to a pole at 0.
     back_to = jnp.where(state.stage == Stage.LOOK_AHEAD, 4 * eps, 1 / 64).astype(t.dtype) - 1
@@ -173,11 +153,8 @@ def advance(
         falls = believed & (-rise > noise * (2 + 2 * t) ** 2)
         far = falls & (t * reach(last.ray, plan.rounding.size) > _FAR)
         endless = far & (-2 * rise > last.change)
-        unbounded = (
-            endless
-            & (-rise > state.gain)
-            & (plan.rounding.stationary | (state.stage == Stage.LOOK_AHEAD))
-        )
+        unbounded = endless & (-rise > state.gain)
+        unbounded &= plan.rounding.stationary | (state.stage == Stage.LOOK_AHEAD)
         lowest = select(falls, tried, last.lowest)
         # A bowl can be level at one point, but not at two. Level ground that ends at a bound has
         # a minimiser.
@@ -245,10 +222,8 @@ def status(problem: Problem, state: State, plan: Plan, survey: Survey) -> Array:
     # x may have run so far that f is mostly rounding: its fall, or more than its terms explain.
     noise, start = survey.restart.noise, jnp.abs(state.memory.start_value)
     swamped = (LEVEL * noise > -here.value) & (-here.value > LEVEL * start)
-    swamped |= (
-        survey.least_noise * eps** 0.5
-        > plan.rounding.worst_value + eps * state.gain + rounding.underflow(noise, eps)
-    )
+    explained = plan.rounding.worst_value + eps * state.gain + rounding.underflow(noise, eps)
+    swamped |= (noise > LEVEL**2 * explained) & (slight > eps**2 * state.gain)
     return first_case(
         (goes_on & (survey.cause == Status.NONFINITE), Status.RUNNING),
         (survey.cause != Status.RUNNING, survey.cause),

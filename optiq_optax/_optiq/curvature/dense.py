@@ -97,9 +97,8 @@ class Dense(NamedTuple):
         else:
             vectors = eliminate_all(matrix, unit)[1]
             lengths = jnp.sum(vectors**2, axis=0)[None, :]
-            vectors = jnp.where(
-                lengths < jnp.inf, vectors * lax.rsqrt(lengths), unit
-            )  # A pivot may be 0.
+            # A pivot of 0 leaves columns that are not finite.
+            vectors = jnp.where(lengths < jnp.inf, vectors * lax.rsqrt(lengths), unit)
         return jnp.where(soft, scale, 0)[:, None] * vectors
 
     def _refined_basis(self) -> tuple[Array, Array]:
