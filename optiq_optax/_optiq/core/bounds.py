@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import YES, integer, select
+from optiq_optax._optiq.arrays import YES, generic_vector, integer, select
 from optiq_optax._optiq.rules.rule import Model, Proposal
 
 # How often a step is solved again after it has run into bounds.
@@ -35,6 +35,14 @@ def project(box: Box | None, x: Array) -> Array:
 def touches(box: Box | None, x: Array) -> Array:
     """The variables that lie on a bound."""
     return jnp.zeros(x.shape, bool) if box is None else (x <= box.lower) | (x >= box.upper)
+
+
+def inward(box: Box | None, x: Array) -> Array:
+    """A generic direction that leaves every bound on which x lies."""
+    generic = jnp.asarray(generic_vector(x))
+    if box is None:
+        return generic
+    return jnp.where(x <= box.lower, 1, jnp.where(x >= box.upper, -1, generic))
 
 
 def held(

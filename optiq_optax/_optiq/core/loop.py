@@ -18,7 +18,6 @@ from optiq_optax._optiq.core import (
     progress,
     rounding,
     search,
-    survey,
     update,
 )
 from optiq_optax._optiq.core.history import History
@@ -57,7 +56,9 @@ def step(problem: Problem, state: State, stop: Callable[[State], Any] = lambda _
 
     def going(state: State) -> Array:
         moved = jnp.any(jnp.abs(state.best.x - x) > 0)
-        return (state.status == Status.RUNNING) & ~moved & ~stop(state)
+        return (
+            (state.status == Status.RUNNING) & (~moved | (state.stage == Stage.RAY)) & ~stop(state)
+        )
 
     return lax.while_loop(going, lambda state: trip(problem, state), state)
 
@@ -78,8 +79,8 @@ def trip(problem: Problem, state: State) -> State:
     # What follows leaves the large arrays alone, and is compiled without them.
     absent: Any = None
     state = state._replace(curvature=absent, history=None, status=status, num_hessians=num_hessians)
-    planned, directions, active = cpu.kernel(_plan, problem, state, model, noise, taken)
-    searched = cpu.kernel(search.start, problem, state, planned, directions, active)
+    planned, active = cpu.kernel(_plan, problem, state, model, noise, taken)
+    searched = cpu.kernel(search.start, problem, state, planned, active)
     searched = search.run(problem, state, planned, searched)
     new = cpu.kernel(update.apply, problem, state, planned, searched, active)
     return _record(problem, state, planned, new._replace(curvature=curvature, history=rows))
@@ -87,16 +88,15 @@ def trip(problem: Problem, state: State) -> State:
 
 def _plan(
     problem: Problem, state: State, model: Model, noise: Rounding, taken: Array
-) -> tuple[Plan, tuple[Array, Array] | None, Array]:
-    """The plan, the directions for a survey, and whether to act on them."""
+) -> tuple[Plan, Array]:
+    """The plan, and whether to act on it."""
     running = state.status == Status.RUNNING
-    model = model._replace(free=model.free & running & (state.stage != Stage.START))
-    planned = plan.make(problem, state, model, noise)
-    directions = survey.directions(problem, state, planned) if problem.surveys else None
+    factors = running & (state.stage != Stage.START) & (state.stage != Stage.RAY)
+    planned = plan.make(problem, state, model._replace(free=model.free & factors), noise)
     # If the block turns out soft, the trip ends here and the next takes the Hessian in a better
     # basis. That cannot happen twice running.
     again = ~model.curvature.resolves(planned.soft) & (state.stage <= Stage.TEST)
-    return planned, directions, running & ~(again & (state.moved | (taken == 0)))
+    return planned, running & ~(again & (state.moved | (taken == 0)))
 
 
 def _record(problem: Problem, old: State, planned: Plan, state: State) -> State:

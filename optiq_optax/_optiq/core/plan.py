@@ -10,15 +10,14 @@ from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.rounding import Rounding
 from optiq_optax._optiq.core.state import Stage, State
-from optiq_optax._optiq.curvature.protocol import Factor, Hidden
+from optiq_optax._optiq.curvature.protocol import Hidden
 from optiq_optax._optiq.rules import block
 from optiq_optax._optiq.rules.rule import Model, Proposal
 
 # A block is soft if its least curvature, relative to its diagonal, is below this many eps. Its
 # entries then give that direction two digits at best.
 _SOFT = 128.0
-# A survey takes a direction for flat if crossing it changes f by less than this many times the
-# level of its stage.
+# A direction is flat if crossing it changes f by less than this many times its rounding.
 _FLAT = 32.0
 
 
@@ -27,7 +26,6 @@ class Plan(NamedTuple):
 
     Attributes:
         reach: The part of the box that the step may use.
-        inertia: Outside `STEP`, what the damping multiplies.
         predicted: How far the model says that f will fall.
         softest: The direction of least curvature, by one inverse iteration on `push`.
         everyone, pull: A generic move of every variable, and H times it.
@@ -37,7 +35,6 @@ class Plan(NamedTuple):
     model: Model
     rounding: Rounding
     reach: bounds.Box | None
-    inertia: Array
     proposal: Proposal
     predicted: Array
     push: Array
@@ -52,16 +49,20 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     stepping, inertia = state.stage <= Stage.STEP, model.weights
     control = jnp.where(stepping, state.memory.control, block.least_damping(inertia))
     reach = limits = bounds.within_reach(problem.box, model.x, noise.size)
+    push = generic_vector(model.x) * lax.sqrt(jnp.abs(model.diagonal))
+    forced = model
     if problem.surveys:
-        surveying = state.stage > Stage.TEST
-        inertia = lax.select(surveying, _flat_inertia(problem, state, model, noise), inertia)
-        control = jnp.where(surveying, 1, control)
-        if reach is not None:  # A survey wants the factor of every free variable.
-            lower, upper = (
-                jnp.where(surveying, end, side)
-                for end, side in zip(bounds.OPEN, reach, strict=True)
+        # With this inertia, the response to a force of inertia times v is the flat part of v.
+        flat = state.stage == Stage.RESTART
+        inertia = lax.select(flat, _flat_inertia(problem, model, noise), inertia)
+        control = jnp.where(flat, 1, control)
+        way = jnp.where(model.free, model.x - rounding.origin(model.x, state.memory.start), 0)
+        forced = model._replace(grad=lax.select(flat, -inertia * way, model.grad))
+        push = lax.select(flat, inertia * bounds.inward(problem.box, model.x) * noise.size, push)
+        if reach is not None:
+            limits = bounds.Box(
+                *(jnp.where(flat, *ends) for ends in zip(bounds.OPEN, reach, strict=True))
             )
-            limits = bounds.Box(lower, upper)
 
     def propose(model: Model, control: Array) -> Proposal:
         implicit = inertia, jnp.full_like(inertia, jnp.inf), control
@@ -74,8 +75,10 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
             lambda: block.implicit_step(model, *implicit),
         )
 
-    proposal = bounds.propose(limits, model, control, propose)
-    push, softest, soft = softest_direction(model, proposal.factor, problem.eps)
+    proposal = bounds.propose(limits, forced, control, propose)
+    push = jnp.where(model.free, push, 0)
+    softest = proposal.factor.solve(push)
+    soft = dot(push - _SOFT * problem.eps * jnp.abs(model.diagonal) * softest, softest) < 0
     hidden = model.curvature.hidden()
     soft |= hidden.flat > 0
     # The entries of a soft block lose its curvature. A Newton step gains half of its slope.
@@ -90,7 +93,6 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
         model,
         noise,
         reach,
-        inertia,
         proposal,
         predicted,
         push,
@@ -102,20 +104,8 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     )
 
 
-def _flat_inertia(problem: Problem, state: State, model: Model, noise: Rounding) -> Array:
+def _flat_inertia(problem: Problem, model: Model, noise: Rounding) -> Array:
     """Added to the Hessian, it outweighs the curvature of the directions that count as flat."""
-    eps, gain = problem.eps, jnp.abs(state.gain)
-    slope = dot(jnp.abs(model.grad), noise.size)
-    # In order of stage.
-    levels = eps**0.5 * gain, noise.value / _FLAT**2, gain + noise.value, noise.worst_value + slope
-    level = lax.select_n(jnp.maximum(state.stage - Stage.LOOK_AHEAD, 0), *levels)
-    least = 4 * eps**2 * model.weights + rounding.underflow(level, eps)
+    level = noise.worst_value + dot(jnp.abs(model.grad), noise.size)
+    least = 4 * problem.eps**2 * model.weights + rounding.underflow(level, problem.eps)
     return _FLAT * level / noise.size**2 + least
-
-
-def softest_direction(model: Model, factor: Factor, eps: float) -> tuple[Array, Array, Array]:
-    """A generic push, the response to it, and whether that shows the block to be soft."""
-    own = jnp.abs(model.diagonal)
-    push = jnp.where(model.free, generic_vector(own) * lax.sqrt(own), 0)
-    response = factor.solve(push)
-    return push, response, dot(push - _SOFT * eps * own * response, response) < 0

@@ -1,25 +1,49 @@
-"""The last test of a flat point: start again on each side of it, and take ordinary steps."""
+"""Test a point that is not a regular minimum: start again beside it, and take ordinary steps.
+
+The manual's page on termination states these rules.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import first_case, integer
+from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer
+from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.plan import Plan
-from optiq_optax._optiq.core.problem import Problem
-from optiq_optax._optiq.core.rounding import LEVEL
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.rounding import LEVEL, reach
 from optiq_optax._optiq.core.state import Restart, Stage, State
 from optiq_optax._optiq.core.status import Status
 
-# A restart begins this share of the variables' size away,
-DISTANCE = 1 / 16
+# The noise in f is measured at so many points: 2, 4, 8 and 16 roundings away, on alternate sides.
+JITTERS = 4
+# A sideways restart begins this share of the variables' size away,
+_DISTANCE = 1 / 16
 # and at least this many roundings away in each variable.
-LEAST = 64.0
-# It has come back once each variable is this share as far.
+_LEAST = 64.0
+# A restart has come back once each variable is this share as far.
 _RETURNED = 1 / 8
-# It is given up after so many steps, so that both fit in one update of `optiq`.
+# It is given up after so many steps.
 _MAX_STEPS = 45
 # Leaving a saddle takes fewer restarts than this.
 _CREEP = 2
+
+
+def jitter(state: State, plan: Plan, count: Array) -> Array:
+    """The next point at which to measure the noise."""
+    x = state.point.x
+    ulp = jnp.minimum(plan.rounding.x, 2 * jnp.finfo(x.dtype).eps * plan.rounding.size)
+    offset = jnp.where(plan.model.free, generic_vector(x) * ulp, 0)
+    return x + (-2) ** (count + 1).astype(x.dtype) * offset
+
+
+def noise_at(state: State, aim: Array, tried: Point) -> Array:
+    """So near, the gradients give the true change in f, and the rest is rounding."""
+    error = tried.value - state.point.value + rounding.decrease_by_slope(state.point, tried)
+    return jnp.where(
+        tried.value < jnp.inf,
+        jnp.nan_to_num(2 * jnp.abs(error), posinf=0),
+        jnp.where(jnp.all(aim == tried.x), jnp.inf, 0),
+    )
 
 
 def doubt(problem: Problem, state: State, plan: Plan) -> Array:
@@ -34,63 +58,117 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     return (state.memory.descents >= _CREEP) | hidden
 
 
-def origin(state: State) -> Array:
-    """Where the `START` stage evaluates f."""
-    remaining, offset = state.restart.remaining, state.restart.offset
-    return state.point.x + jnp.where(remaining == 2, offset, jnp.where(remaining == 1, -offset, 0))
+def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restart:
+    """The restarts for a point at which the noise in f has been `measured`."""
+    here, eps, estimated = state.point, problem.eps, plan.rounding
+    # The nearest floats to a minimiser are higher by the last term.
+    noise = rounding.ULPS * eps * jnp.abs(here.value) + float(jnp.finfo(here.x.dtype).tiny)
+    noise = jnp.maximum(
+        measured, noise + dot(jnp.abs(plan.model.diagonal) * estimated.x, estimated.x)
+    )
+    # Next to a minimum of zero at zero, the derivatives may fail before the gradient is rounding.
+    slight = jnp.abs(here.value) + dot(jnp.abs(plan.model.grad), estimated.size) * eps**0.5
+    vanished = slight <= eps**2 * state.gain
+    stationary = (
+        estimated.stationary | vanished if problem.gtol is None else problem.meets_gtol(here)
+    )
+    stationary &= here.value <= state.best.value + noise  # For `published`.
+    # x may have run so far that f is mostly rounding: its fall, or more than its terms explain.
+    own, start = jnp.abs(plan.model.diagonal), state.memory.start
+    swamped = (LEVEL * noise > eps**0.5 * state.gain + jnp.abs(here.value)) & (
+        dot(own, here.x**2 - 4 * start**2) > 0
+    )
+    explained = estimated.worst_value + eps * state.gain + rounding.underflow(noise, eps)
+    swamped |= (noise > LEVEL**2 * explained) & ~vanished
+    # If the damping had to be raised, the curvature is negative beyond doubt. But from a bound,
+    # that direction may lead out of the box.
+    saddle = (plan.proposal.control > 1) & ~jnp.any(
+        plan.model.free & bounds.touches(problem.box, here.x)
+    )
+    verdict = first_case(
+        (noise == jnp.inf, Status.NONFINITE),
+        (swamped | (~stationary & jnp.any(plan.soft)), Status.ILL_CONDITIONED),
+        (saddle | ~stationary, Status.STALLED),
+        otherwise=Status.CONVERGED,
+    )
+    count = 2 * stationary.astype(jnp.int32) + (problem.gtol is None)
+
+    # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
+    size = lax.select(
+        vanished, rounding.sizes(here.x, eps**0.5 * state.memory.start), estimated.size
+    )
+    offset = (
+        _DISTANCE
+        * plan.softest
+        / jnp.maximum(reach(plan.softest, size), rounding.underflow(noise, eps))
+    )
+    # Any variable may have an inflection within a few roundings, however stiff it seems.
+    offset += jnp.where(plan.model.free, _LEAST * estimated.x * jnp.sign(plan.push), 0)
+    count = jnp.where(swamped | (noise == jnp.inf), 0, count)
+    return Restart(
+        count,
+        offset,
+        plan.proposal.step,
+        noise,
+        state.num_steps,
+        verdict,
+        state.restart.doubt,
+        (count > 0) & (problem.gtol is None),
+    )
 
 
-def follow(
-    problem: Problem, old: State, state: State, planned: Restart, stationary: Array, active: Array
-) -> State:
-    """Begin the `planned` restarts if the last survey asks for them, or judge the present one."""
+def offset(restart: Restart) -> Array:
+    """Where the present restart begins, from the best point."""
+    sideways = jnp.where(restart.remaining == 2, restart.offset, -restart.offset)
+    return jnp.where(
+        restart.remaining > 0, lax.select(restart.onward, restart.heading, sideways), 0
+    )
 
-    def begin() -> State:
-        return state._replace(
-            best=state.point, restart=planned, memory=state.memory._replace(noisy=integer(0))
-        )
 
-    def judge() -> State:
-        restart, point, best = state.restart, state.point, state.best
-        rise, away, noise = point.value - best.value, point.x - best.x, restart.noise
-        if problem.gtol is not None:
-            noise += problem.gtol * jnp.sum(jnp.abs(away))
-        higher = rise > LEVEL * noise + problem.eps**2 * state.gain
-        returned = jnp.all(jnp.abs(away) <= _RETURNED * jnp.abs(restart.offset))
-        other_minimum = state.status == Status.CONVERGED
-        late = state.num_steps >= restart.began + _MAX_STEPS
-        confirms = returned | other_minimum | ~lax.is_finite(point.value)
-        stalled = (state.stage > Stage.TEST) | ((state.stage == Stage.TEST) & ~higher)
-        # Where it is level and stationary already, steps would only follow the rounding.
-        idle = (old.stage == Stage.STEP) & stationary
-        idle &= jnp.abs(old.point.value - best.value) <= 2 * noise
-        confirms |= idle
-        ended = confirms | stalled | late
+def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
+    """End the present restart if the trip from `old` to `state` has shown enough."""
+    restart, point, best = state.restart, state.point, state.best
+    rise, away = point.value - best.value, point.x - best.x
+    onward, size = restart.onward, plan.rounding.size
+    noise = lax.select(onward, LEVEL * restart.noise, restart.noise)  # x may have doubled.
+    if problem.gtol is not None:
+        noise += problem.gtol * jnp.sum(jnp.abs(away))
+    higher = rise > LEVEL * (noise + plan.rounding.value) + problem.eps**2 * state.gain
+    back = jnp.all(jnp.abs(away) <= _RETURNED * jnp.abs(offset(restart)))
+    back |= state.status == Status.CONVERGED  # Another regular minimum is as good.
+    # Where it is level and stationary already, steps would only follow the rounding.
+    idle = (old.stage == Stage.STEP) & plan.rounding.stationary
+    idle &= jnp.abs(old.point.value - best.value) <= 2 * noise
+    confirms = back | idle | ~lax.is_finite(point.value)
+    stalled = (state.stage == Stage.RESTART) | ((state.stage == Stage.TEST) & ~higher)
+    # So far on, f may be all rounding. A fall is believed if the slope accounts for it.
+    wild = onward & (-rise > LEVEL * (noise + dot(jnp.abs(best.grad), jnp.abs(away))))
+    ended = wild | confirms | stalled | (state.num_steps >= restart.began + _MAX_STEPS)
 
-        # One that is stuck higher up shows a valley whose slope the steps cannot follow.
-        fails = (higher & ~confirms) | (restart.doubt & ~returned & ~other_minimum)
-        verdict = first_case((fails, Status.ILL_CONDITIONED), otherwise=restart.verdict)
-        left = restart.remaining - 1
-        following = state._replace(
-            point=best,
-            moved=left == 0,
-            stage=integer(Stage.START),
-            status=first_case((left == 0, verdict), otherwise=Status.RUNNING),
-            memory=state.memory._replace(noisy=integer(0)),
-            restart=restart._replace(remaining=left, verdict=verdict, began=state.num_steps),
-        )
+    def lower() -> State:
+        ray = restart._replace(remaining=integer(0), heading=away, onward=NO)
         memory = state.memory._replace(descents=state.memory.descents + 1)
-        lower = state._replace(
-            best=point, restart=restart._replace(remaining=integer(0)), memory=memory
-        )
-        index = first_case(
-            ((rise < -noise) & ~idle, 0),
-            (ended & (state.status != Status.MAX_STEPS), 1),
-            otherwise=2,
-        )
-        return lax.switch(index, [lambda: lower, lambda: following, lambda: state])
+        return state._replace(best=point, stage=integer(Stage.RAY), restart=ray, memory=memory)
 
-    begins = (old.stage == Stage.RESTART) & (state.stage == Stage.START)
-    begins &= state.status == Status.RUNNING
-    index = first_case((~active, 0), (old.restart.remaining > 0, 1), (begins, 2), otherwise=0)
-    return lax.switch(index, [lambda: state, judge, begin])
+    def following() -> State:
+        left = restart.remaining - 1
+        # One that is stuck higher up shows a valley whose slope the steps cannot follow.
+        fails = ((higher & ~confirms) | (restart.doubt & ~back)) & ~onward | wild
+        verdict = first_case((fails, Status.ILL_CONDITIONED), otherwise=restart.verdict)
+        ray = onward & ~back & (reach(away, size) > _RETURNED * reach(restart.heading, size))
+        return state._replace(
+            point=best,
+            moved=(left == 0) | ray,
+            stage=first_case((ray, Stage.RAY), otherwise=Stage.START),
+            status=first_case(((left == 0) & ~ray, verdict), otherwise=Status.RUNNING),
+            restart=restart._replace(
+                remaining=left, heading=away, onward=ray, verdict=verdict, began=state.num_steps
+            ),
+        )
+
+    index = first_case(
+        ((rise < -noise) & ~idle & ~wild, 0),
+        (ended & (state.status != Status.MAX_STEPS), 1),
+        otherwise=2,
+    )
+    return lax.switch(index, [lower, following, lambda: state])

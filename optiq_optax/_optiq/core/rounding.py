@@ -30,7 +30,8 @@ class Rounding(NamedTuple):
         x: Steps below this are lost.
         grad: The rounding of the gradient.
         value: The rounding of f, if it is built like a sum of squares.
-        worst_value: The same if its terms cancel.
+        growth: What a unit move of each variable adds to that.
+        worst_value: `value` if its terms cancel.
         stationary: Whether every entry of the gradient could be rounding.
     """
 
@@ -38,8 +39,12 @@ class Rounding(NamedTuple):
     x: Array
     grad: Array
     value: Array
+    growth: Array
     worst_value: Array
     stationary: Array
+
+    def value_after(self, move: Array) -> Array:
+        return self.value + dot(self.growth, jnp.abs(move))
 
     def hides(self, step: Array) -> Array:
         """Whether all of `step` is lost in the rounding of x."""
@@ -54,6 +59,12 @@ def sizes(x: Array, start: Array) -> Array:
     """A variable that has only ever been 0 shows no unit, and gets 1."""
     span = jnp.maximum(jnp.abs(x), jnp.abs(start))
     return jnp.where(span > 0, span, 1)
+
+
+def origin(x: Array, start: Array) -> Array:
+    """Where each variable has come from: its start, or near 0 if it stayed put or changed sign."""
+    travelled = (x * start >= 0) & (jnp.abs(x - start) > sizes(x, start) / 16)
+    return jnp.where(travelled, start, jnp.sign(x) * jnp.minimum(jnp.abs(start), jnp.abs(x) / 16))
 
 
 def reach(move: Array, size: Array) -> Array:
@@ -102,7 +113,13 @@ def _build(
     free = ~bounds.held(problem.box, point.x, point.grad, near, noise)
     model = Model(jnp.where(free, point.grad, 0), None, diagonal, free, weights, point.x)  # type: ignore[arg-type]
     return model, Rounding(
-        size, resolution, noise, typical, worst, jnp.all(jnp.abs(model.grad) <= 4 * noise)
+        size,
+        resolution,
+        noise,
+        typical,
+        eps * lax.sqrt(own) * lax.sqrt(value) / 4,
+        worst,
+        jnp.all(jnp.abs(model.grad) <= 4 * noise),
     )
 
 
@@ -137,7 +154,7 @@ def decrease(
     # Rounding in the gradient would drive x ever further along a line of minima, so the values
     # must bear out a long move. A clear rise is left for settling to undo.
     drifts = rounding.stationary & ~resolved & long & (by_value > -noise)
-    drifts &= jnp.maximum(4 * gap, rounding.value) > by_slope
+    drifts &= jnp.maximum(4 * gap, rounding.value_after(move)) > by_slope
     # Far out, f may be all rounding. A fall is believed if the slopes could account for it.
     promised = jnp.abs(expected) + rounding.worst_value
     unexplained = by_value > LEVEL * jnp.clip(by_slope, promised, LEVEL * promised)

@@ -1,4 +1,4 @@
-"""The loop that evaluates f: it settles a step, probes a minimum, or surveys a point."""
+"""The loop that evaluates f: it settles a step, probes a minimum, measures noise or follows a ray."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import YES, integer
-from optiq_optax._optiq.core import bounds, restarts, settling, survey, termination
+from optiq_optax._optiq.core import bounds, rays, restarts, settling, termination
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.settling import Settling
 from optiq_optax._optiq.core.state import Stage, State
-from optiq_optax._optiq.core.survey import Survey
+from optiq_optax._optiq.core.rays import Ray
 from optiq_optax._optiq.core.termination import Probe
 from optiq_optax._optiq.tracing import cpu
 
@@ -22,6 +22,7 @@ class Search(NamedTuple):
 
     Attributes:
         probing: Whether the `TEST` stage has passed from its Newton step to its probe.
+        noise: The most that the `RESTART` stage has measured.
     """
 
     target: Array
@@ -30,16 +31,11 @@ class Search(NamedTuple):
     probing: Array
     settling: Settling
     probe: Probe
-    survey: Survey | None
+    noise: Array
+    ray: Ray | None
 
 
-def start(
-    problem: Problem,
-    state: State,
-    plan: Plan,
-    directions: tuple[Array, Array] | None,
-    wanted: Array,
-) -> Search:
+def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Search:
     x, stage = state.point.x, state.stage
     steps = termination.worth_trying(problem, state, plan)
     if not problem.rule.controlled:  # A short time step is worth it if it admits a variable.
@@ -51,14 +47,17 @@ def start(
         target = bounds.project(plan.reach, x + plan.proposal.step)
         return lax.select(probing, x + probe.offset, target), steps | probing
 
-    targets = [lambda: (restarts.origin(state) if problem.surveys else x, YES), step]
-    surveyed = None
-    if directions is not None:
-        surveyed = survey.start(problem, state, plan, *directions)
-        targets.append(lambda: (survey.target(state, plan, surveyed), YES))
+    targets, ray = [lambda: (x, YES), step], None
+    if problem.surveys:
+        ray = rays.start(state, plan)
+        targets[0] = lambda: (x + restarts.offset(state.restart), YES)
+        targets += [
+            lambda: (restarts.jitter(state, plan, integer(0)), YES),
+            lambda: (rays.target(state, ray), YES),
+        ]
     target, go_on = lax.switch(stage - (stage >= Stage.TEST).astype(stage.dtype), targets)
-    settled = settling.start(state, plan)
-    return Search(target, wanted & go_on, integer(0), probing, settled, probe, surveyed)
+    settled, noise = settling.start(state, plan), x.dtype.type(0)
+    return Search(target, wanted & go_on, integer(0), probing, settled, probe, noise, ray)
 
 
 def run(problem: Problem, state: State, plan: Plan, search: Search) -> Search:
@@ -104,13 +103,21 @@ def _advance(
         target = here + probe.side * probe.scale * probe.offset
         return search._replace(target=target, go_on=go_on, probe=probe)
 
-    def look() -> Search:
-        assert search.survey is not None
-        seen = survey.advance(problem, state, plan, search.survey, search.target, tried)
-        target = survey.target(state, plan, seen)
-        return search._replace(target=target, go_on=survey.unfinished(seen), survey=seen)
+    def measure() -> Search:
+        noise = jnp.maximum(search.noise, restarts.noise_at(state, search.target, tried))
+        target = restarts.jitter(state, plan, search.num_grads)
+        return search._replace(
+            target=target, go_on=search.num_grads < restarts.JITTERS, noise=noise
+        )
+
+    def follow() -> Search:
+        assert search.ray is not None
+        ray = rays.advance(problem, state, plan, search.ray, tried)
+        return search._replace(
+            target=rays.target(state, ray), go_on=ray.phase != rays.Phase.DONE, ray=ray
+        )
 
     if not problem.surveys:
         return lax.cond(search.probing, probe, settle)
-    kind = jnp.where(state.stage > Stage.TEST, 2, search.probing.astype(jnp.int32))
-    return lax.switch(kind, [settle, probe, look])
+    kind = jnp.where(state.stage > Stage.TEST, state.stage - 1, search.probing.astype(jnp.int32))
+    return lax.switch(kind, [settle, probe, measure, follow])

@@ -22,10 +22,8 @@ class Stage(enum.IntEnum):
     START = 0  # Evaluate f at the start, or where a restart begins.
     STEP = 1  # Take the rule's step.
     TEST = 2  # Take a Newton step, and if that gains nothing, test for a regular minimum.
-    LOOK_AHEAD = 3  # Follow a ray in the middle of a solve.
-    NARROW_RAY = 4  # Follow the part of x along which f is flat to rounding,
-    WIDE_RAY = 5  # then all but its stiffest part,
-    RESTART = 6  # and then plan the restarts.
+    RESTART = 3  # Measure the noise in f, and plan the restarts.
+    RAY = 4  # Follow f along a line.
 
 
 class Memory(NamedTuple):
@@ -36,8 +34,7 @@ class Memory(NamedTuple):
         control: The rule's trust radius or damping.
         start: x at the start. For a variable that started at 0, a share of its first move.
         start_value: f at the start, and infinite before.
-        fading: How many steps running have been long, and gained too little for f to show.
-        noisy: How many steps running have begun where the gradient could be rounding.
+        noisy: How many steps on a gradient that may be rounding have gained nothing that f shows.
         descents: How many restarts have found a lower point.
     """
 
@@ -45,7 +42,6 @@ class Memory(NamedTuple):
     control: Array
     start: Array
     start_value: Array
-    fading: Array
     noisy: Array
     descents: Array
 
@@ -57,27 +53,32 @@ class Memory(NamedTuple):
             scalar(FRESH),
             xp.zeros_like(x),
             scalar(xp.inf),
-            *[xp.int32(0)] * 3,
+            *[xp.int32(0)] * 2,
         )
 
 
 class Restart(NamedTuple):
-    """The restarts from `best + offset`, then `best - offset`, that put a flat point to the test.
+    """The restarts that put a flat point to the test, and the ray that may follow.
 
     Attributes:
-        remaining: How many have yet to end: 2, 1, or 0 when there are none.
-        noise: The measured rounding of f at `best`.
+        remaining: How many have yet to end. It is 0 when there are none.
+        offset: They begin at `best + heading`, at `best + offset`, and at `best - offset`.
+        heading: The flat part of the way to `best`, and later the direction of the ray.
+        noise: The rounding of f at `best`.
         began: The step at which the present one began.
-        verdict: The status of `best`, if none finds a lower point.
+        verdict: The status of `best`, if nothing else is found.
         doubt: Whether level ground is suspect, so that they must come back.
+        onward: Whether the first, or its ray, is under way.
     """
 
     remaining: Array
     offset: Array
+    heading: Array
     noise: Array
     began: Array
     verdict: Array
     doubt: Array
+    onward: Array
 
 
 class State(NamedTuple):
@@ -124,7 +125,16 @@ class State(NamedTuple):
             stage=zero + Stage.START.value,
             status=zero + Status.RUNNING.value,
             memory=Memory.blank(x, xp),
-            restart=Restart(zero, zeros, x.dtype.type(0), zero, zero, xp.asarray(False)),
+            restart=Restart(
+                zero,
+                zeros,
+                zeros,
+                x.dtype.type(0),
+                zero,
+                zero,
+                xp.asarray(False),
+                xp.asarray(False),
+            ),
             num_steps=zero,
             num_hessians=zero,
             num_grads=zero,

@@ -1,6 +1,6 @@
 """When the steps have stalled, and whether the point is then a regular minimum.
 
-The manual's page on termination states these rules. `survey` takes the points that fail them.
+The manual's page on termination states these rules. `restarts` takes the points that fail them.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from optiq_optax._optiq.core import rounding, settling
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.settling import Settling
-from optiq_optax._optiq.core.state import Memory, Stage, State
+from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.rules import block
 
@@ -21,6 +21,8 @@ from optiq_optax._optiq.rules import block
 _PATIENCE = 16
 # No problem is posed on this scale, so float64 need not follow a fall any further.
 _HUGE = 1e50
+# f is linear along a step that keeps this share of its slope.
+_LINEAR = 0.9
 # A Newton step leaves at most 1/e² of the decrement, even at the flattest of minima. One that
 # leaves more than this share has gained nothing.
 _CONTRACTION = 0.25
@@ -45,25 +47,31 @@ def worth_trying(problem: Problem, state: State, plan: Plan) -> Array:
 def lost(state: State, plan: Plan, settled: Settling, accepted: Array) -> Array:
     """Whether a step that was too small for f to show failed to reduce the gradient as well."""
     failed = ~accepted | (settled.left >= -dot(plan.model.grad, plan.proposal.step))
-    failed |= state.memory.noisy >= _PATIENCE
-    return failed & (plan.predicted <= plan.rounding.value) & plan.rounding.stationary
+    failed = (failed & plan.rounding.stationary) | (state.memory.noisy >= _PATIENCE)
+    return failed & (plan.predicted <= plan.rounding.value)
 
 
-def count(problem: Problem, state: State, plan: Plan, settled: Settling) -> Memory:
-    """The memory after an accepted step."""
-    memory, point, stationary = state.memory, state.point, plan.rounding.stationary
-    noisy = jnp.where(stationary, memory.noisy + 1, 0)
-    fades = settled.decrease < problem.eps * (64 * jnp.abs(point.value) + state.gain)
-    fades &= plan.rounding.is_long(settled.point.x - point.x)
-    # Steps along a flat direction are kept short, however real its slope.
-    fades |= (plan.hidden.flat > 0) & ~stationary
-    return memory._replace(fading=jnp.where(fades, memory.fading + 1, 0), noisy=noisy)
+def noisy(state: State, plan: Plan, settled: Settling, accepted: Array) -> Array:
+    """`Memory.noisy` after a step. One that fails though f cannot show it has a noisy gradient."""
+    suspect = lax.select(accepted, plan.rounding.stationary, plan.predicted <= plan.rounding.value)
+    progress = ~plan.rounding.stationary & (settled.decrease > plan.rounding.value)
+    return jnp.where(progress, 0, state.memory.noisy + suspect.astype(jnp.int32))
 
 
-def next_stage(problem: Problem, state: State, memory: Memory) -> Array:
-    """What follows a step that has not stalled."""
-    due = (memory.fading >= 2) & (state.restart.remaining == 0) & (problem.gtol is None)
-    return first_case((due, Stage.LOOK_AHEAD), otherwise=Stage.STEP)
+def shortcut(problem: Problem, state: State, plan: Plan, end: Point) -> tuple[Array, Array]:
+    """Whether many more steps like this one lie ahead, and the ray that would be quicker.
+
+    They do if only the rounding of H kept it short, or if it is long though f has all but vanished.
+    """
+    move, fall = end.x - state.point.x, state.point.value - end.value
+    linear = rounding.along(end.grad, move) < _LINEAR * dot(plan.model.grad, move)
+    vanished = plan.rounding.is_long(move) & (fall < problem.eps**2 * state.gain)
+    way = end.x - rounding.origin(end.x, state.memory.start)
+    flat = jnp.where(jnp.abs(plan.model.diagonal) * way**2 < problem.eps * state.gain, way, 0)
+    crawls = (fall > plan.rounding.value) & (
+        (linear & jnp.any(plan.soft)) | vanished | (plan.hidden.flat > 0)
+    )
+    return crawls, lax.select(vanished, flat, lax.select(linear, move, way))
 
 
 def overflow(state: State) -> Array:

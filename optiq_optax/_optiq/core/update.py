@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import NO, YES, first_case, integer, select
-from optiq_optax._optiq.core import restarts, survey, termination
+from optiq_optax._optiq.core import restarts, termination
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.search import Search
-from optiq_optax._optiq.core.state import Memory, Stage, State
+from optiq_optax._optiq.core.state import Memory, Restart, Stage, State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.rules.rule import ACCEPTABLE, FRESH
 
@@ -26,25 +26,26 @@ class Outcome(NamedTuple):
     stage: Array
     status: Array
     memory: Memory
+    restart: Restart
 
 
 def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Array) -> State:
     """Unless the trip was `active`, it has only taken a Hessian."""
 
     def idle() -> Outcome:
-        return Outcome(NO, NO, state.stage, state.status, state.memory)
+        return Outcome(NO, NO, state.stage, state.status, state.memory, state.restart)
 
-    stages = [_after_start, _after_step, _after_test, *[_after_survey] * problem.surveys]
+    stages = [_after_start, _after_step, _after_test, *[_after_noise, _after_ray] * problem.surveys]
     branches = [lambda after=after: after(problem, state, plan, search) for after in stages]
     index = jnp.where(active, jnp.minimum(state.stage, len(stages) - 1) + 1, 0)
     outcome = lax.switch(index, [idle, *branches])
 
     point = search.settling.point
-    if search.survey is not None:
-        point = select(state.stage > Stage.TEST, search.survey.lowest, point)
+    if search.ray is not None:
+        point = select(state.stage == Stage.RAY, search.ray.lowest, point)
     exhausted = outcome.counts & (state.num_steps >= problem.max_steps)
     moves = outcome.moves & ~exhausted
-    # Only a step needs the better basis. A survey needs the directions that rounding leaves flat.
+    # Only a step needs the better basis. A restart needs the directions that rounding leaves flat.
     soft = plan.soft & (outcome.stage <= Stage.TEST)
     new = state._replace(
         moved=moves,
@@ -52,20 +53,18 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
         stage=outcome.stage,
         status=first_case((exhausted, Status.MAX_STEPS), otherwise=outcome.status),
         memory=outcome.memory,
+        restart=outcome.restart,
         num_steps=state.num_steps + (outcome.counts & ~exhausted).astype(jnp.int32),
         num_grads=state.num_grads + search.num_grads,
     )
-    fresh = (state.stage == Stage.TEST) & (state.restart.remaining == 0)
-    doubt = lax.select(fresh, restarts.doubt(problem, state, plan), state.restart.doubt)
-    new = new._replace(restart=state.restart._replace(doubt=doubt))
     new = lax.cond(moves, lambda: _move(problem, new, point), lambda: new)
     if not problem.rule.controlled:  # Only the point that was tested can be a success.
         tested = (new.status == Status.CONVERGED) & (new.restart.remaining == 0)
         new = new._replace(best=select(tested, new.point, new.best))
-    if search.survey is not None:
-        new = restarts.follow(
-            problem, state, new, search.survey.restart, plan.rounding.stationary, active
-        )
+        new = new._replace(best=select(state.stage == Stage.RESTART, new.point, new.best))
+    if problem.surveys:
+        restarting = active & (state.restart.remaining > 0) & (state.stage != Stage.RAY)
+        new = lax.cond(restarting, lambda: restarts.judge(problem, state, new, plan), lambda: new)
     if problem.surveys or not problem.rule.controlled:
         returns = (new.status != Status.RUNNING) & jnp.any(jnp.abs(new.point.x - new.best.x) > 0)
         new = new._replace(point=select(returns, new.best, new.point), moved=new.moved | returns)
@@ -101,8 +100,12 @@ def _after_start(problem: Problem, state: State, plan: Plan, search: Search) -> 
     )
     first = memory._replace(start=point.x, start_value=point.value)
     memory = select(lax.is_finite(memory.start_value), memory, first)
-    memory = memory._replace(control=jnp.where(restarting, FRESH, memory.control))
-    return Outcome(restarting, YES, termination.next_stage(problem, state, memory), status, memory)
+    memory = select(
+        restarting,
+        memory._replace(control=jnp.full_like(memory.control, FRESH), noisy=integer(0)),
+        memory,
+    )
+    return Outcome(restarting, YES, integer(Stage.STEP), status, memory, state.restart)
 
 
 def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
@@ -117,43 +120,50 @@ def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> O
     accepted &= ~stalled
 
     control = lax.select(tried, rule.adapt(plan.model, plan.proposal, ratio), memory.control)
-    onward = termination.count(problem, state, plan, settled)
-    memory = select(accepted, onward._replace(quiescent=plan.proposal.quiescent), memory)
+    quiescent = lax.select(accepted, plan.proposal.quiescent, memory.quiescent)
+    memory = memory._replace(
+        quiescent=quiescent, noisy=termination.noisy(state, plan, settled, accepted)
+    )
     memory = memory._replace(control=jnp.where(retry, FRESH, control))
-    stage = first_case(
-        (stalled, Stage.TEST), otherwise=termination.next_stage(problem, state, memory)
-    )
-    return Outcome(
-        tried, accepted, stage, termination.singularity(problem, state, plan, settled), memory
-    )
+    crawls, heading = termination.shortcut(problem, state, plan, settled.point)
+    onward = accepted & crawls & (state.restart.remaining == 0)
+    stage = first_case((stalled, Stage.TEST), (onward, Stage.RAY), otherwise=Stage.STEP)
+    ray = state.restart._replace(heading=heading, noise=plan.rounding.value)
+    status = termination.singularity(problem, state, plan, settled)
+    return Outcome(tried, accepted, stage, status, memory, select(onward, ray, state.restart))
 
 
 def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
     gains, memory = termination.gains(state, plan, search.settling), state.memory
     regular = ~gains & termination.is_regular(problem, state, plan, search.settling, search.probe)
-    stage = first_case(
-        (gains | regular, Stage.STEP),
-        # A gradient that meets gtol is what the user asked for, however it came to be small.
-        (problem.meets_gtol(state.point), Stage.RESTART),
-        otherwise=Stage.NARROW_RAY,
-    )
+    stage = first_case((gains | regular, Stage.STEP), otherwise=Stage.RESTART)
     status = first_case((regular, Status.CONVERGED), otherwise=Status.RUNNING)
     memory = memory._replace(
         quiescent=lax.select(regular, plan.proposal.quiescent, memory.quiescent),
         control=jnp.where(gains, FRESH, memory.control),
         noisy=memory.noisy + 1,
     )
-    return Outcome(gains, gains, stage, status, memory)
-
-
-def _after_survey(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
-    assert search.survey is not None
-    lower = search.survey.lowest.value < state.point.value
-    stage = first_case(
-        (lower | (state.stage == Stage.LOOK_AHEAD), Stage.STEP),
-        (state.stage == Stage.RESTART, Stage.START),
-        otherwise=state.stage + 1,
+    doubt = lax.select(
+        state.restart.remaining > 0, state.restart.doubt, restarts.doubt(problem, state, plan)
     )
-    control = jnp.where(lower, FRESH, state.memory.control)
-    memory = state.memory._replace(control=control, fading=integer(0))
-    return Outcome(lower, lower, stage, survey.status(problem, state, plan, search.survey), memory)
+    return Outcome(gains, gains, stage, status, memory, state.restart._replace(doubt=doubt))
+
+
+def _after_noise(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
+    restart = restarts.begin(problem, state, plan, search.noise)
+    status = first_case((restart.remaining > 0, Status.RUNNING), otherwise=restart.verdict)
+    return Outcome(NO, NO, integer(Stage.START), status, state.memory, restart)
+
+
+def _after_ray(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
+    assert search.ray is not None
+    lower = search.ray.lowest.value < state.point.value
+    memory = state.memory._replace(control=jnp.where(lower, FRESH, state.memory.control))
+    restart, found = state.restart, search.ray.status
+    resumes, ends = lower | ~restart.onward, restart.remaining == 0
+    stage = first_case((resumes, Stage.STEP), otherwise=Stage.START)
+    status = first_case(
+        ((found == Status.RUNNING) & ends & ~resumes, restart.verdict), otherwise=found
+    )
+    restart = restart._replace(remaining=jnp.where(resumes, 0, restart.remaining), onward=NO)
+    return Outcome(lower, lower, stage, status, memory, restart)

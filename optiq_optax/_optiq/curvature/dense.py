@@ -25,6 +25,8 @@ _CHEAP_BASIS = 64
 _USEFUL_WIDTH = 64
 # The first change of basis resolves curvature down to about eps^1.5, and the second to eps².
 _MAX_PASSES = 3
+# The rounding of the basis itself gives a flat direction a curvature of up to this many eps².
+_FLAT = 16.0
 
 
 class Dense(NamedTuple):
@@ -134,7 +136,7 @@ class Dense(NamedTuple):
             # A flat direction gets a large ridge, or noise in the gradient would drive x along it.
             own = diagonal(self.rebased)
             added = vecmat(jnp.where(block, shift, 0), self.basis**2)
-            added += ridge(jnp.where(jnp.abs(own) > eps**2, own, eps**-0.5))
+            added += ridge(jnp.where(jnp.abs(own) > _FLAT * eps**2, own, eps**-0.5))
             return self.rebased + jnp.where(on_diagonal, added[:, None], 0)
 
         if n > SMALL:
@@ -153,7 +155,7 @@ class Dense(NamedTuple):
     def hidden(self) -> Hidden:
         own, eps = diagonal(self.rebased), float(jnp.finfo(self.rebased.dtype).eps)
         used = jnp.any(self.soft) & (vecmat(jnp.abs(self.diagonal()), self.basis**2) > 0)
-        real, flat = (own > eps**2) & (own < eps / 2), jnp.abs(own) <= eps**2
+        real, flat = (own > _FLAT * eps**2) & (own < eps / 2), jnp.abs(own) <= _FLAT * eps**2
         return Hidden(*(jnp.sum(used & kind, dtype=jnp.int32) for kind in (real, flat)))
 
     def matrix(self) -> Array:

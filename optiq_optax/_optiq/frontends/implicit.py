@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import dot, generic_vector
-from optiq_optax._optiq.core import bounds, plan, rounding
+from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
@@ -79,7 +79,7 @@ def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Any, Array]
 
     # The factor serves in any basis, so long as it is the Hessian's and not the ridge's.
     factor = curvature.factor(free, jnp.zeros_like(point.x))
-    direction = plan.softest_direction(model._replace(free=free), factor, problem.eps)[1]
+    direction = factor.solve(generic_vector(point.x) * lax.sqrt(jnp.abs(model.diagonal)) * free)
     product = jax.jvp(jax.grad(problem.objective), (point.x,), (direction,))[1]
     miss = factor.solve(product) - direction
     size = dot(model.weights * direction, direction)

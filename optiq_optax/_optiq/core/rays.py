@@ -1,0 +1,148 @@
+"""Follow f along a line: on for as long as it falls, or both ways to the edge of level ground.
+
+The manual's page on termination states these rules.
+"""
+
+import enum
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import dot, first_case, integer, select
+from optiq_optax._optiq.core import rounding
+from optiq_optax._optiq.core.plan import Plan
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.rounding import LEVEL, along, reach
+from optiq_optax._optiq.core.state import State
+from optiq_optax._optiq.core.status import Status
+
+# Level ground, or a fall, counts as endless beyond this many times the variables' size.
+_FAR = 256.0
+# This many times rise / slope past its edge, a hinge up to the cubic has ended. An exponential or
+# a power tail has a twentieth of its slope left, and so more than `_TAIL`.
+_PAST, _TAIL = 3.0, 1e-2
+
+
+class Phase(enum.IntEnum):
+    FALL = 0
+    SCAN = 1
+    BISECT = 2
+    TAIL = 3
+    DONE = 4
+
+
+class Ray(NamedTuple):
+    """The points `x + (t - 1) * direction`.
+
+    Attributes:
+        lowest: The lowest of them, if it is clearly lower than x.
+        rise, slope: The change in f to the last one, and the slope there.
+        steep, level: Two values of t that bracket the edge of the level ground.
+        edge: The rise that marks that edge.
+        status: The cause that has been found, or `RUNNING`.
+    """
+
+    direction: Array
+    t: Array
+    phase: Array
+    lowest: Point
+    rise: Array
+    slope: Array
+    steep: Array
+    level: Array
+    edge: Array
+    status: Array
+
+
+def target(state: State, ray: Ray) -> Array:
+    return (state.point.x - ray.direction) + ray.t * ray.direction  # Precise near t = 0.
+
+
+def _moves_most(move: Array, size: Array) -> Array:
+    return jnp.arange(move.size) == jnp.argmax(jnp.abs(move) / size)
+
+
+def start(state: State, plan: Plan) -> Ray:
+    """For a scan, the variable that moves most is at 0 when t is, unless it has shrunk."""
+    x, size, heading = state.point.x, plan.rounding.size, state.restart.heading
+    most = _moves_most(heading, size)
+    scaled = heading / jnp.sum(heading * most) * jnp.sum(jnp.where(x < 0, -size, size) * most)
+    zero, one = x.dtype.type(0), x.dtype.type(1)
+    fall, scan = (heading, 3 * one, integer(Phase.FALL)), (scaled, 1.5 * one, integer(Phase.SCAN))
+    first = select(state.restart.onward, scan, fall)
+    return Ray(*first, state.point, zero, zero, one, one, zero, integer(Status.RUNNING))
+
+
+def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point) -> Ray:
+    """Take in the point `tried`, which is the target unless a bound was in the way."""
+    x, size, eps, t = state.point.x, plan.rounding.size, problem.eps, last.t
+    rise, slope = tried.value - last.lowest.value, along(tried.grad, last.direction)
+    distance = reach(tried.x - x, size)
+    new = last._replace(rise=rise, slope=slope)
+
+    def fall() -> Ray:
+        move = tried.x - last.lowest.x
+        # Far out, f may be all rounding. A fall is believed if the last slope accounts for it.
+        expected = dot(jnp.abs(move), plan.rounding.grad) - along(last.lowest.grad, move)
+        falls = (-rise > 4 * (state.restart.noise + plan.rounding.value_after(tried.x - x))) & (
+            -rise <= 2 * expected
+        )
+        # No minimum can lie ahead if the curvature that it takes would be lost in rounding.
+        endless = falls & (distance > _FAR) & (rise < jnp.minimum(2 * last.rise, -state.gain))
+        endless &= -rise < eps / LEVEL * dot(jnp.abs(plan.model.diagonal) * move, move)
+        return new._replace(
+            t=4 * t,
+            phase=first_case((falls & ~endless, Phase.FALL), otherwise=Phase.DONE),
+            lowest=select(falls, tried, last.lowest),
+            status=first_case((endless, Status.UNBOUNDED), otherwise=Status.RUNNING),
+        )
+
+    def scan() -> Ray:
+        """Each point is twice as far as the last, on the other side."""
+        noise = 4 * (state.restart.noise + plan.rounding.value) * (1 + distance) ** 2
+        level, was_steep = noise + eps**2 * state.gain, last.steep != 1
+        scale = state.gain + jnp.abs(last.lowest.value) + rounding.underflow(noise, eps)
+        ends = (jnp.abs(t - 1) > _FAR) | (LEVEL * noise > scale)
+        edge = level + eps**0.5 * jnp.minimum(jnp.abs(last.rise), state.gain)
+        # Level ground that ends at a bound has a minimiser.
+        blocked = reach(tried.x - target(state, last), size) > 1 / 16
+        one_sided = was_steep & (((jnp.abs(rise) <= edge) & ~blocked) | (last.rise < 0))
+        return new._replace(
+            t=jnp.where(was_steep, (last.steep + 1) / 2, 1 - 2 * (t - 1)),
+            phase=first_case(
+                (one_sided, Phase.BISECT),
+                (was_steep | (ends & (jnp.abs(rise) <= edge)), Phase.DONE),
+                otherwise=Phase.SCAN,
+            ),
+            steep=jnp.where(~was_steep & (jnp.abs(rise) > edge), t, last.steep),
+            edge=lax.select(was_steep, last.edge + edge - level, level),
+        )
+
+    def bisect() -> Ray:
+        steep, level = select(jnp.abs(rise) > last.edge, (t, last.level), (last.steep, t))
+        found, lower = (rise > last.edge) & (rise < 4 * last.edge), rise < -last.edge
+        # Towards 0 it halves the exponent, since x may have run out over many decades.
+        geometric = lax.sqrt(level) * lax.sqrt(jnp.maximum(steep, rounding.underflow(t, eps)))
+        middle = jnp.where((steep >= 0) & (steep < level), geometric, (steep + level) / 2)
+        closed = jnp.abs(middle - level) <= 4 * eps * jnp.abs(level)
+        return new._replace(
+            t=lax.select(found, t - _PAST * rise / slope, middle),
+            phase=first_case(
+                (found, Phase.TAIL), (lower | closed, Phase.DONE), otherwise=Phase.BISECT
+            ),
+            lowest=select(lower, tried, last.lowest),
+            steep=steep,
+            level=level,
+        )
+
+    def tail() -> Ray:
+        fades = (slope / last.slope > _TAIL) & ((t - last.steep) * (1 - last.steep) > 0)
+        # If only ratios matter, a slight error in the ray makes such a tail around 0.
+        edge = target(state, last._replace(t=last.steep))
+        near = jnp.abs(edge) < jnp.minimum(jnp.abs(tried.x - edge), jnp.abs(state.memory.start))
+        pole = jnp.any(near & _moves_most(last.direction, size))
+        status = first_case((fades & ~pole, Status.ASYMPTOTE), otherwise=last.status)
+        return new._replace(phase=integer(Phase.DONE), status=status)
+
+    return lax.switch(last.phase, [fall, scan, bisect, tail])
