@@ -32,9 +32,9 @@ def project(box: Box | None, x: Array) -> Array:
     return x if box is None else jnp.clip(x, box.lower, box.upper)
 
 
-def touches(box: Box | None, x: Array) -> Array:
-    """The variables that lie on a bound."""
-    return jnp.zeros(x.shape, bool) if box is None else (x <= box.lower) | (x >= box.upper)
+def touches(box: Box | None, x: Array, near: Array) -> Array:
+    """The variables that are so `near` to a bound."""
+    return jnp.zeros(x.shape, bool) if box is None else jnp.minimum(x - box.lower, box.upper - x) <= near
 
 
 def inward(box: Box | None, x: Array) -> Array:

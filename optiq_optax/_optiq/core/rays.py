@@ -19,6 +19,8 @@ from optiq_optax._optiq.core.status import Status
 
 # Level ground, or a fall, counts as endless beyond this many times the variables' size.
 _FAR = 256.0
+# One side is steep if it rises this many times more than the other may.
+_STEEP = 8.0
 # This many times rise / slope past its edge, a hinge up to the cubic has ended. An exponential or
 # a power tail has a twentieth of its slope left, and so more than `_TAIL`.
 _PAST, _TAIL = 3.0, 1e-2
@@ -59,18 +61,15 @@ def target(state: State, ray: Ray) -> Array:
     return (state.point.x - ray.direction) + ray.t * ray.direction  # Precise near t = 0.
 
 
-def _moves_most(move: Array, size: Array) -> Array:
-    return jnp.arange(move.size) == jnp.argmax(jnp.abs(move) / size)
-
-
 def start(state: State, plan: Plan) -> Ray:
-    """For a scan, the variable that moves most is at 0 when t is, unless it has shrunk."""
+    """A scan is scaled by the variable whose move is nearest to its size, which is 0 at t = 0."""
     x, size, heading = state.point.x, plan.rounding.size, state.restart.heading
-    most = _moves_most(heading, size)
-    scaled = heading / jnp.sum(heading * most) * jnp.sum(jnp.where(x < 0, -size, size) * most)
+    share = jnp.abs(heading) / size
+    leads = jnp.arange(x.size) == jnp.argmax(jnp.minimum(share, 1 / share))
+    scaled = heading / jnp.sum(heading * leads) * jnp.sum(jnp.where(x < 0, -size, size) * leads)
     zero, one = x.dtype.type(0), x.dtype.type(1)
     fall, scan = (heading, 3 * one, integer(Phase.FALL)), (scaled, 1.5 * one, integer(Phase.SCAN))
-    first = select(state.restart.onward, scan, fall)
+    first = select(state.restart.scans, scan, fall)
     return Ray(*first, state.point, zero, zero, one, one, zero, integer(Status.RUNNING))
 
 
@@ -78,7 +77,6 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
     """Take in the point `tried`, which is the target unless a bound was in the way."""
     x, size, eps, t = state.point.x, plan.rounding.size, problem.eps, last.t
     rise, slope = tried.value - last.lowest.value, along(tried.grad, last.direction)
-    distance = reach(tried.x - x, size)
     new = last._replace(rise=rise, slope=slope)
 
     def fall() -> Ray:
@@ -89,7 +87,7 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
             -rise <= 2 * expected
         )
         # No minimum can lie ahead if the curvature that it takes would be lost in rounding.
-        endless = falls & (distance > _FAR) & (rise < jnp.minimum(2 * last.rise, -state.gain))
+        endless = falls & (reach(tried.x - x, size) > _FAR) & (rise < jnp.minimum(2 * last.rise, -state.gain))
         endless &= -rise < eps / LEVEL * dot(jnp.abs(plan.model.diagonal) * move, move)
         return new._replace(
             t=4 * t,
@@ -99,24 +97,23 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         )
 
     def scan() -> Ray:
-        """Each point is twice as far as the last, on the other side."""
-        noise = 4 * (state.restart.noise + plan.rounding.value) * (1 + distance) ** 2
-        level, was_steep = noise + eps**2 * state.gain, last.steep != 1
+        """Each point is twice as far as the last, on the other side. One that is steep is mirrored."""
+        noise = 4 * (state.restart.noise + plan.rounding.value) * (1 + jnp.abs(t - 1)) ** 2
         scale = state.gain + jnp.abs(last.lowest.value) + rounding.underflow(noise, eps)
-        ends = (jnp.abs(t - 1) > _FAR) | (LEVEL * noise > scale)
+        mirrored, level = last.steep != 1, noise + eps**2 * state.gain
         edge = level + eps**0.5 * jnp.minimum(jnp.abs(last.rise), state.gain)
+        steep = jnp.abs(rise) > jnp.where(mirrored, 1, _STEEP) * edge
         # Level ground that ends at a bound has a minimiser.
         blocked = reach(tried.x - target(state, last), size) > 1 / 16
-        one_sided = was_steep & (((jnp.abs(rise) <= edge) & ~blocked) | (last.rise < 0))
         return new._replace(
-            t=jnp.where(was_steep, (last.steep + 1) / 2, 1 - 2 * (t - 1)),
+            t=jnp.where(mirrored, (last.steep + 1) / 2, 1 - jnp.where(steep, 1, 2) * (t - 1)),
             phase=first_case(
-                (one_sided, Phase.BISECT),
-                (was_steep | (ends & (jnp.abs(rise) <= edge)), Phase.DONE),
+                (mirrored & ((~steep & ~blocked) | (last.rise < 0)), Phase.BISECT),
+                (mirrored | (jnp.abs(t - 1) > _FAR) | (LEVEL * noise > scale), Phase.DONE),
                 otherwise=Phase.SCAN,
             ),
-            steep=jnp.where(~was_steep & (jnp.abs(rise) > edge), t, last.steep),
-            edge=lax.select(was_steep, last.edge + edge - level, level),
+            steep=jnp.where(steep & ~mirrored, t, last.steep),
+            edge=edge,
         )
 
     def bisect() -> Ray:
@@ -139,10 +136,15 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
     def tail() -> Ray:
         fades = (slope / last.slope > _TAIL) & ((t - last.steep) * (1 - last.steep) > 0)
         # If only ratios matter, a slight error in the ray makes such a tail around 0.
-        edge = target(state, last._replace(t=last.steep))
-        near = jnp.abs(edge) < jnp.minimum(jnp.abs(tried.x - edge), jnp.abs(state.memory.start))
-        pole = jnp.any(near & _moves_most(last.direction, size))
-        status = first_case((fades & ~pole, Status.ASYMPTOTE), otherwise=last.status)
-        return new._replace(phase=integer(Phase.DONE), status=status)
+        units = jnp.where(jnp.abs(last.direction) > size / 16, size, jnp.inf)
+        inner = jnp.minimum(jnp.abs(t - last.steep), reach(state.memory.start, units))
+        fades &= reach(target(state, last._replace(t=last.steep)), units) > inner
+        more = fades & (rise > _TAIL * last.edge + LEVEL * (state.restart.noise + plan.rounding.value))
+        return new._replace(
+            t=t - _PAST * rise / slope,
+            steep=t,
+            phase=first_case((more, Phase.TAIL), otherwise=Phase.DONE),
+            status=first_case((fades & ~more, Status.ASYMPTOTE), otherwise=Status.RUNNING),
+        )
 
     return lax.switch(last.phase, [fall, scan, bisect, tail])

@@ -79,11 +79,11 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
         dot(own, here.x**2 - 4 * start**2) > 0
     )
     explained = estimated.worst_value + eps * state.gain + rounding.underflow(noise, eps)
-    swamped |= (noise > LEVEL**2 * explained) & ~vanished
+    swamped |= (noise > 4 * LEVEL * explained) & ~vanished
     # If the damping had to be raised, the curvature is negative beyond doubt. But from a bound,
     # that direction may lead out of the box.
     saddle = (plan.proposal.control > 1) & ~jnp.any(
-        plan.model.free & bounds.touches(problem.box, here.x)
+        plan.model.free & bounds.touches(problem.box, here.x, estimated.x)
     )
     verdict = first_case(
         (noise == jnp.inf, Status.NONFINITE),
@@ -91,7 +91,6 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
         (saddle | ~stationary, Status.STALLED),
         otherwise=Status.CONVERGED,
     )
-    count = 2 * stationary.astype(jnp.int32) + (problem.gtol is None)
 
     # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
     size = lax.select(
@@ -104,7 +103,8 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
     )
     # Any variable may have an inflection within a few roundings, however stiff it seems.
     offset += jnp.where(plan.model.free, _LEAST * estimated.x * jnp.sign(plan.push), 0)
-    count = jnp.where(swamped | (noise == jnp.inf), 0, count)
+    offset = jnp.where(stationary, offset, 0)
+    count = jnp.where(swamped | (noise == jnp.inf), 0, integer(3 if problem.gtol is None else 2))
     return Restart(
         count,
         offset,
@@ -112,16 +112,14 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
         noise,
         state.num_steps,
         verdict,
-        state.restart.doubt,
-        (count > 0) & (problem.gtol is None),
-    )
+        state.restart.doubt, NO)
 
 
 def offset(restart: Restart) -> Array:
     """Where the present restart begins, from the best point."""
     sideways = jnp.where(restart.remaining == 2, restart.offset, -restart.offset)
     return jnp.where(
-        restart.remaining > 0, lax.select(restart.onward, restart.heading, sideways), 0
+        restart.remaining > 0, lax.select(restart.remaining == 3, restart.heading, sideways), 0
     )
 
 
@@ -129,7 +127,7 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
     """End the present restart if the trip from `old` to `state` has shown enough."""
     restart, point, best = state.restart, state.point, state.best
     rise, away = point.value - best.value, point.x - best.x
-    onward, size = restart.onward, plan.rounding.size
+    onward, size = restart.remaining == 3, plan.rounding.size
     noise = lax.select(onward, LEVEL * restart.noise, restart.noise)  # x may have doubled.
     if problem.gtol is not None:
         noise += problem.gtol * jnp.sum(jnp.abs(away))
@@ -146,7 +144,7 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
     ended = wild | confirms | stalled | (state.num_steps >= restart.began + _MAX_STEPS)
 
     def lower() -> State:
-        ray = restart._replace(remaining=integer(0), heading=away, onward=NO)
+        ray = restart._replace(remaining=integer(0), heading=away, scans=NO)
         memory = state.memory._replace(descents=state.memory.descents + 1)
         return state._replace(best=point, stage=integer(Stage.RAY), restart=ray, memory=memory)
 
@@ -155,14 +153,15 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
         # One that is stuck higher up shows a valley whose slope the steps cannot follow.
         fails = ((higher & ~confirms) | (restart.doubt & ~back)) & ~onward | wild
         verdict = first_case((fails, Status.ILL_CONDITIONED), otherwise=restart.verdict)
-        ray = onward & ~back & (reach(away, size) > _RETURNED * reach(restart.heading, size))
+        ray = ~back & (reach(away, size) > _RETURNED * reach(offset(restart), size))
+        ray &= ~higher & ~wild & (problem.gtol is None)
         return state._replace(
             point=best,
             moved=(left == 0) | ray,
             stage=first_case((ray, Stage.RAY), otherwise=Stage.START),
             status=first_case(((left == 0) & ~ray, verdict), otherwise=Status.RUNNING),
             restart=restart._replace(
-                remaining=left, heading=away, onward=ray, verdict=verdict, began=state.num_steps
+                remaining=left, heading=away, scans=ray, verdict=verdict, began=state.num_steps
             ),
         )
 

@@ -68,7 +68,7 @@ class Restart(NamedTuple):
         began: The step at which the present one began.
         verdict: The status of `best`, if nothing else is found.
         doubt: Whether level ground is suspect, so that they must come back.
-        onward: Whether the first, or its ray, is under way.
+        scans: Whether the ray is to scan level ground, and not to follow a fall.
     """
 
     remaining: Array
@@ -78,7 +78,7 @@ class Restart(NamedTuple):
     began: Array
     verdict: Array
     doubt: Array
-    onward: Array
+    scans: Array
 
 
 class State(NamedTuple):

@@ -160,10 +160,10 @@ def _after_ray(problem: Problem, state: State, plan: Plan, search: Search) -> Ou
     lower = search.ray.lowest.value < state.point.value
     memory = state.memory._replace(control=jnp.where(lower, FRESH, state.memory.control))
     restart, found = state.restart, search.ray.status
-    resumes, ends = lower | ~restart.onward, restart.remaining == 0
+    resumes, ends = lower | ~restart.scans, restart.remaining == 0
     stage = first_case((resumes, Stage.STEP), otherwise=Stage.START)
     status = first_case(
         ((found == Status.RUNNING) & ends & ~resumes, restart.verdict), otherwise=found
     )
-    restart = restart._replace(remaining=jnp.where(resumes, 0, restart.remaining), onward=NO)
+    restart = restart._replace(remaining=jnp.where(resumes, 0, restart.remaining), scans=NO)
     return Outcome(lower, lower, stage, status, memory, restart)
