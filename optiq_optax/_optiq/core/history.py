@@ -10,6 +10,8 @@ from jax import Array, lax
 class History(NamedTuple):
     """Row k describes the solve after k steps; rows past `num_steps` hold NaN, 0 or False.
 
+    Under `jax_debug_nans` they hold 0 in place of NaN.
+
     Attributes:
         value: The objective.
         grad_norm: The largest entry of the projected gradient.
@@ -27,14 +29,15 @@ class History(NamedTuple):
     quiescent: Any = None
 
 
-def blank_history(rows: int, full: bool, x: Array, xp: Any) -> History:
-    """A history with nothing recorded."""
-    blank = xp.full(rows, xp.nan, x.dtype)
+def blank_history(rows: int, full: bool, nan: bool, x: Array, xp: Any) -> History:
+    """A history with nothing recorded. Its floats are NaN if `nan`, and else 0."""
+    fill = xp.nan if nan else 0
+    blank = xp.full(rows, fill, x.dtype)
     history = History(blank, blank, blank, xp.zeros(rows, xp.int32))
     if not full:
         return history
     shape = rows, x.size
-    return history._replace(x=xp.full(shape, xp.nan, x.dtype), quiescent=xp.zeros(shape, bool))
+    return history._replace(x=xp.full(shape, fill, x.dtype), quiescent=xp.zeros(shape, bool))
 
 
 def write(history: History, index: Array, row: History, wanted: Array) -> History:

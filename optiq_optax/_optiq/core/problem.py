@@ -32,7 +32,8 @@ class Problem:
     """A pytree: new data, bounds, tolerance or step limit reuse the compiled solver.
 
     Attributes:
-        history: The number of rows to record, and whether they hold the iterates.
+        history: The number of rows to record, whether they hold the iterates, and whether unused
+            ones hold NaN.
         step_tolerance: Relative and absolute. A Newton step within them is short enough.
         surveys: Whether the stages for points that are not regular minima are compiled. Without
             them a solve pauses where it needs one.
@@ -44,7 +45,7 @@ class Problem:
     gtol: Any
     max_steps: Any
     rule: Rule = _static()
-    history: tuple[int, bool] | None = _static()
+    history: tuple[int, bool, bool] | None = _static()
     progress: bool = _static()
     step_tolerance: tuple[Any, Any] | None = None
     surveys: bool = _static(default=True)

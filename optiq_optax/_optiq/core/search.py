@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -65,7 +64,7 @@ def run(problem: Problem, state: State, plan: Plan, search: Search) -> Search:
         search, pairs = carry
         x = search.target  # Every evaluation is here, so none is outside the bounds.
         x = x if problem.box is None else bounds.project(problem.box, jnp.nan_to_num(x))
-        point = Point(x, *jax.value_and_grad(problem.objective)(x))
+        point = Point(x, *problem.objective.value_and_grad(x))
         pairs, *solved = cpu.kernel(solve, plan, pairs, search.settling, point)
         return cpu.kernel(_advance, problem, state, plan, search, point, *solved), pairs
 

@@ -15,6 +15,8 @@ from optiq_optax._optiq.arrays import NO, YES, diagonal, integer, matmul, matvec
 from optiq_optax._optiq.curvature.factors import Cholesky, InverseRoot, eliminate_all
 from optiq_optax._optiq.curvature.products import batch_width, products
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
+from optiq_optax._optiq.tracing.capture import full_precision
+from optiq_optax._optiq.tracing.modes import Mode
 from optiq_optax._optiq.tracing.objective import Objective
 
 # Up to this size elimination in `jnp` beats LAPACK.
@@ -173,10 +175,15 @@ class DenseForm(NamedTuple):
         return min(n // 15, 35), min(n // 3, 145)
 
 
+@full_precision()
 def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased: Array) -> Array:
     """TᵀHT if `rebased`, and else H. NaN in a row outside the block does not spread."""
-    width = batch_width(objective, _USEFUL_WIDTH)
-    if x.size <= min(width, _CHEAP_BASIS):
+    if objective.hessian_data is not None:
+        own = objective.own_hessian(x)
+        inside = jnp.where(block[:, None] & block[None, :], own, 0)
+        return lax.cond(rebased, lambda: matmul(basis.T, matmul(inside, basis)), lambda: own)
+    width, mode = batch_width(objective, _USEFUL_WIDTH), objective.program.mode
+    if x.size <= min(width, _CHEAP_BASIS) and mode == Mode("reverse", "forward"):
 
         def moved(u: Array) -> Array:
             return objective(x + lax.select(rebased, jnp.where(block, matvec(basis, u), 0), u))
@@ -184,8 +191,10 @@ def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased
         return jax.hessian(moved)(jnp.zeros_like(x))
 
     def seed(k: Array) -> Array:
-        return jnp.where(rebased, basis[:, k], jnp.arange(x.size) == k)
+        return jnp.where(rebased, basis[:, k], (jnp.arange(x.size) == k).astype(x.dtype))
 
     rows = products(objective, x, seed, x.size, width)
     project = lambda: matmul(jnp.where(block[None, :], rows, 0), basis)  # noqa: E731
-    return lax.cond(rebased, project, lambda: rows)
+    matrix = lax.cond(rebased, project, lambda: rows)
+    # Differences, and the adjoint of an adjoint, are only as symmetric as they are accurate.
+    return matrix if mode.second == "forward" else (matrix + matrix.T) / 2

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optiq_optax._optiq.tracing.modes import in_batches
 from optiq_optax._optiq.tracing.objective import Objective
 
 # A batch of products holds one copy of each intermediate per product. The first figure keeps the
@@ -25,10 +26,11 @@ def products(
     objective: Objective, x: Array, seed: Callable[[Array], Array], count: int, width: int
 ) -> Array:
     """Row k is the Hessian times `seed(k)`, computed at most `width` rows at a time."""
-    batches = -(-count // width)
-    indices = jnp.arange(batches * -(-count // batches)).reshape(batches, -1)
-    _, product = jax.linearize(jax.grad(objective), x)
+    product = objective.hessian_product(x)
+    if objective.program.mode.second == "differences" and objective.hessian_data is None:
+        return lax.map(lambda k: product(seed(k)), jnp.arange(count))  # Each has a loop of its own.
     # With the batch axis last, a gather or scatter in the objective moves whole cache lines.
     batched = jax.vmap(product, in_axes=1, out_axes=1)
+    indices = in_batches(count, width)
     rows = lax.map(lambda batch: batched(jax.vmap(seed, out_axes=1)(batch)).T, indices)
     return rows.reshape(-1, x.size)[:count]

@@ -64,7 +64,9 @@ class Sparse(NamedTuple):
         check, count = jnp.asarray(generic_vector(x)), self.sparsity.num_colours
 
         def seed(colour: Array) -> Array:
-            return jnp.where(colour == count, check, self.sparsity.colours == colour)
+            return jnp.where(
+                colour == count, check, (self.sparsity.colours == colour).astype(x.dtype)
+            )
 
         rows = products(objective, x, seed, count + 1, batch_width(objective, _USEFUL_WIDTH))
         entries = _take(rows.ravel(), self.sparsity.sources)

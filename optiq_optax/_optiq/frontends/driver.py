@@ -17,6 +17,7 @@ from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.frontends import implicit
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.tracing import cpu
+from optiq_optax._optiq.tracing.cache import compiled, compiled_with_derivatives
 
 # Outside `jit` a solve returns to Python about this often, in seconds, to let Ctrl-C through.
 _RETURN_PERIOD = 0.2
@@ -33,15 +34,18 @@ def _is_traced(*inputs: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
-@jax.jit
+@compiled_with_derivatives
 def _solve_traced(problem: Problem, x0: chex.ArrayTree) -> Result:
+    return _result(problem, _run(problem, x0))
+
+
+@compiled
+def _run(problem: Problem, x0: chex.ArrayTree) -> State:
     def whole(problem: Problem, x: Array) -> State:
         return loop.run(problem, State.at(problem, x), _UNLIMITED)
 
     x = problem.layout.ravel(x0)
-    return _result(
-        problem, cpu.arrange(whole, problem.objective.program, *lax.stop_gradient((problem, x)))
-    )
+    return cpu.arrange(whole, problem.objective.program, *lax.stop_gradient((problem, x)))
 
 
 def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
@@ -66,14 +70,14 @@ def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
     return _pack(state, state.best, matrix, aux, unravel)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@functools.partial(compiled, donate_argnums=1)
 def _part(problem: Problem, state: State, trips: Array) -> tuple[State, Any, Any, Any]:
     state = loop.run(problem, state, trips)
     flags = loop.unfinished(state), loop.needs_survey(state)
     return state, state.curvature.matrix(), problem.objective.aux(state.best.x), flags
 
 
-@jax.jit
+@compiled
 def start(problem: Problem, x0: chex.ArrayTree) -> State:
     """The state once f has been evaluated at `x0`."""
     problem, x = lax.stop_gradient((problem, problem.layout.ravel(x0)))
@@ -85,18 +89,23 @@ def step(problem: Problem, state: State) -> State:
     return (_step_traced if _is_traced(problem, state) else _step)(problem, state)
 
 
-@jax.jit
+@compiled
 def _step_traced(problem: Problem, state: State) -> State:
     return cpu.arrange(loop.step, problem.objective.program, *lax.stop_gradient((problem, state)))
 
 
-_step = jax.jit(loop.step)  # In several kernels, which compile side by side.
+_step = compiled(loop.step)  # In several kernels, which compile side by side.
 
 
-@jax.jit
+@compiled_with_derivatives
 def conclude(problem: Problem, state: State) -> Result:
     """The `Result` for a state, finished or not."""
-    return _result(problem, loop.with_final_hessian(*lax.stop_gradient((problem, state))))
+    return _result(problem, _with_final_hessian(problem, state))
+
+
+@compiled
+def _with_final_hessian(problem: Problem, state: State) -> State:
+    return loop.with_final_hessian(*lax.stop_gradient((problem, state)))
 
 
 def _result(problem: Problem, state: State) -> Result:

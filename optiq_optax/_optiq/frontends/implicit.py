@@ -1,16 +1,28 @@
-"""Derivatives through a solve, by the implicit function theorem."""
+"""Derivatives through a solve, by the implicit function theorem.
 
+Where the gradient g(x, θ) is zero, a change dθ in the data moves x by -H⁻¹ (∂g/∂θ) dθ.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 
-from optiq_optax._optiq.arrays import dot, generic_vector
+from optiq_optax._optiq.arrays import YES, dot, generic_vector, matvec
 from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.protocol import Factor
+from optiq_optax._optiq.tracing import modes
+from optiq_optax._optiq.tracing.cache import compiled
+from optiq_optax._optiq.tracing.capture import full_precision
 from optiq_optax._optiq.tracing.objective import Objective
 
 
@@ -21,33 +33,35 @@ def differentiable(problem: Problem, state: State) -> tuple[Point, Array]:
     return state.best, state.curvature.entries
 
 
-@differentiable.defjvp
+@functools.partial(differentiable.defjvp, symbolic_zeros=True)
+@full_precision()
 def _jvp(primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> tuple[Any, Any]:
     problem, state = primals
-    objective, box, change = problem.objective, problem.box, tangents[0]
     answer = differentiable(problem, state)
-    x, grad = answer[0].x, state.best.grad
-    free, solve, unique = _inverse_hessian(lax.stop_gradient(problem), state)
+    x, change = answer[0].x, tangents[0]
 
-    def value_and_grad(objective: Objective, x: Array) -> tuple[Array, Array]:
-        return jax.value_and_grad(objective)(x)
+    # Data that does not change is not differentiated: f may have no derivative in it.
+    leaves, treedef = jax.tree.flatten(problem.objective)
+    changes = dict(enumerate(jax.tree.leaves(change.objective)))
+    varied = [index for index in changes if not _is_zero(changes[index])]
+    data, data_change = [leaves[index] for index in varied], [changes[index] for index in varied]
 
-    def grad_change(move: Array) -> Array:
-        return jax.jvp(jax.grad(objective), (x,), (move,))[1]
+    def objective_of(data: list[Array]) -> Objective:
+        new = dict(zip(varied, data, strict=True))
+        return treedef.unflatten(new.get(*item) for item in enumerate(leaves))
+
+    carried = jnp.zeros_like(x)
+    if change.box is not None:  # A variable on an active bound follows the bound.
+        lower, upper = (carried if _is_zero(side) else side for side in change.box)
+        carried = jnp.where(_held(problem, state), jnp.where(state.best.grad > 0, lower, upper), 0)
 
     # The free variables do not change f to first order, whatever they do.
-    carried = jnp.zeros_like(x)
-    if box is None or change.box is None:
-        _, forced = jax.jvp(lambda f: value_and_grad(f, x), (objective,), (change.objective,))
-    else:  # A variable on an active bound follows the bound.
-        followed = jnp.where(grad > 0, change.box.lower, change.box.upper)
-        carried = jnp.where(_held(problem, state), followed, 0)
-        _, forced = jax.jvp(value_and_grad, (objective, x), (change.objective, carried))
-    value, forcing = forced
+    (value, forcing), multiply = _linearise(objective_of, data, x, data_change, carried)
+    free, factor, unique = _inverse_hessian(*lax.stop_gradient((problem, state)))
     response = lax.custom_linear_solve(
-        lambda move: jnp.where(free, grad_change(jnp.where(free, move, 0)), move),
+        lambda move: jnp.where(free, multiply(jnp.where(free, move, 0)), move),
         jnp.where(free, -forcing, 0),
-        lambda _, rhs: jnp.where(free, solve(rhs), rhs),
+        lambda _, rhs: jnp.where(free, factor.solve(rhs), rhs),
         symmetric=True,
     )
 
@@ -56,32 +70,89 @@ def _jvp(primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> tuple
     move = (carried + response) * solved * jnp.where(unique, 1, jnp.nan).astype(x.dtype)
 
     @jax.checkpoint  # Nothing is spent on this unless the Hessian's derivative is used.
-    def entries(objective: Objective, x: Array) -> Array:
-        return state.curvature.entries_at(objective, x)
+    def entries(data: list[Array], x: Array) -> Array:
+        return state.curvature.entries_at(objective_of(data), x)
 
-    hessian = jax.jvp(entries, (objective, x), (change.objective, move))[1]
-    point = Point(move, value * solved, (forcing + grad_change(response)) * solved)
+    objective = problem.objective
+    exact = objective.program.mode.second != "differences" or objective.hessian_data is not None
+    if exact and modes.has_forward(entries, data, x):
+        hessian = jax.jvp(entries, (data, x), (data_change, move))[1]
+    else:
+        hessian = jnp.full_like(answer[1], jnp.nan) * jnp.sum(move)
+    point = Point(move, value * solved, (forcing + multiply(response)) * solved)
     return answer, (point, hessian)
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
+
+
+def _linearise(
+    objective_of: Callable[[list[Array]], Objective],
+    data: list[Array],
+    x: Array,
+    data_change: list[Array],
+    move: Array,
+) -> tuple[tuple[Array, Array], Callable[[Array], Array]]:
+    """The change in f and its gradient, and the product with H. Both can be transposed."""
+
+    @jax.jit  # So that it is traced once.
+    def value_and_grad(data: list[Array], x: Array) -> tuple[Array, Array]:
+        return objective_of(data).value_and_grad(x)
+
+    if modes.has_forward(value_and_grad, data, x) and modes.has_reverse(value_and_grad, data, x):
+
+        def multiply(move: Array) -> Array:
+            return jax.jvp(lambda x: value_and_grad(data, x)[1], (x,), (move,))[1]
+
+        return jax.jvp(value_and_grad, (data, x), (data_change, move))[1], multiply
+
+    # Otherwise take the rows for x of the Hessian in x and the data together, in its own mode.
+    n, objective = x.size, objective_of(data)
+    flat, unravel = ravel_pytree([leaf.astype(x.dtype) for leaf in data])
+    both = jnp.concatenate([x, flat.astype(x.dtype)])
+
+    def joint(both: Array) -> Array:
+        leaves = zip(unravel(both[n:]), data, strict=True)
+        return objective_of([leaf.astype(like.dtype) for leaf, like in leaves])(both[:n])
+
+    mode = modes.choose(joint, both)[0]
+    box = objective.box and [
+        jnp.pad(side, (0, flat.size), constant_values=end)
+        for side, end in zip(objective.box, (-jnp.inf, jnp.inf), strict=True)
+    ]
+    product = mode.product(
+        lambda both: mode.value_and_grad(joint, both)[1], both, box, objective.program.eps
+    )
+    rows = lax.map(lambda k: product((jnp.arange(both.size) == k).astype(x.dtype)), jnp.arange(n))
+    change = jnp.concatenate([move, *(leaf.astype(x.dtype).ravel() for leaf in data_change)])
+    value = dot(mode.value_and_grad(joint, both)[1], change)
+    return (value, matvec(rows, change)), functools.partial(matvec, rows[:, :n])
 
 
 def _held(problem: Problem, state: State) -> Array:
     return bounds.held(problem.box, state.best.x, state.best.grad)
 
 
-def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Any, Array]:
-    """The variables that respond, a solver for their block, and whether that block is regular."""
-    point, curvature = state.best, state.curvature
+@compiled
+def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Factor, Array]:
+    """The variables that respond, the factor of their block, and whether that block is regular."""
+    point, curvature, objective = state.best, state.curvature, problem.objective
+    if objective.hessian_data is not None:  # A solve can do with an approximation, but this cannot.
+        objective = dataclasses.replace(objective, hessian_data=None)
+        curvature = curvature.evaluate(objective, point.x, YES, state.soft)[0]
     model, noise = rounding.build(problem, point, curvature, state.memory.start)
     # A variable that f does not use has no gradient elsewhere either. It stays where it is.
     idle = curvature.magnitude(jnp.ones_like(point.x)) == 0
-    away = bounds.project(problem.box, point.x + idle * generic_vector(point.x) * noise.size)
-    free = ~_held(problem, state) & (~idle | (jax.grad(problem.objective)(away) != 0))
+    offset = jnp.where(idle, generic_vector(point.x) * noise.size, 0)
+    away = bounds.project(problem.box, point.x + offset)
+    free = ~_held(problem, state) & (~idle | (objective.grad(away) != 0))
 
     # The factor serves in any basis, so long as it is the Hessian's and not the ridge's.
     factor = curvature.factor(free, jnp.zeros_like(point.x))
-    direction = factor.solve(generic_vector(point.x) * lax.sqrt(jnp.abs(model.diagonal)) * free)
-    product = jax.jvp(jax.grad(problem.objective), (point.x,), (direction,))[1]
-    miss = factor.solve(product) - direction
+    push = generic_vector(point.x) * lax.sqrt(jnp.abs(model.diagonal))
+    direction = factor.solve(jnp.where(free, push, 0))
+    miss = factor.solve(objective.hessian_product(point.x)(direction)) - direction
     size = dot(model.weights * direction, direction)
     unique = factor.ok & (dot(model.weights * miss, miss) <= size / 16)
-    return free, factor.solve, unique
+    return free, factor, unique

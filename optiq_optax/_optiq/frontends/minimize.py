@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.curvature.dense import DenseForm
+from optiq_optax._optiq.curvature.protocol import Form
 from optiq_optax._optiq.curvature.sparse import SparseForm
 from optiq_optax._optiq.curvature.sparsity import Sparsity, as_sparsity, detect
 from optiq_optax._optiq.frontends import driver, inputs
@@ -24,6 +26,7 @@ from optiq_optax._optiq.rules.sequential import SEQUENTIAL
 from optiq_optax._optiq.tracing.objective import Layout, trace
 
 Method = Literal["auto", "sequential", "block", "published"]
+Hessian = Literal["auto", "dense"] | Callable[..., Any]
 
 _RULES = {"auto": BLOCK, "sequential": SEQUENTIAL, "block": BLOCK, "published": PUBLISHED}
 MAX_HESSIAN_BYTES = 2**29
@@ -81,6 +84,7 @@ class OptiQ:
     gtol: Any = None
     max_steps: Any = 1000
     bounds: Any = None
+    hessian: Hessian = "auto"
     sparsity: Any = None
     has_aux: bool = False
     history: bool | Literal["full"] = False
@@ -94,6 +98,14 @@ class OptiQ:
             raise ValueError(
                 "method='sequential' needs a dense Hessian. With sparsity, use 'block'."
             )
+        named = self.hessian if isinstance(self.hessian, str) else None
+        if named not in ("auto", "dense") and not callable(self.hessian):
+            raise ValueError(
+                "hessian must be 'auto', 'dense' or a function hessian(x, *args), not "
+                f"{self.hessian!r}."
+            )
+        if named == "dense" and self.sparsity is not None:
+            raise ValueError("hessian='dense' contradicts sparsity. Pass one of them.")
         if self.history not in (False, True, "full"):
             raise ValueError(f"history must be False, True or 'full', not {self.history!r}.")
         if self.gtol is not None:
@@ -104,12 +116,12 @@ class OptiQ:
 
     def run(self, fun: Callable[..., Any], x0: Any, args: Any = ()) -> Result:
         """Solve to the end. See `minimize`."""
-        x0 = inputs.as_start(x0)
+        x0 = _as_start(x0)
         return driver.solve(problem_for(self, fun, x0, args), x0)
 
     def init(self, fun: Callable[..., Any], x0: Any, args: Any = ()) -> OptiQState:
         """The state at `x0`."""
-        x0 = inputs.as_start(x0)
+        x0 = _as_start(x0)
         problem = problem_for(self, fun, x0, args)
         return _wrap(problem, driver.start(problem, x0))
 
@@ -121,6 +133,21 @@ class OptiQ:
     def result(self, fun: Callable[..., Any], state: OptiQState, args: Any = ()) -> Result:
         """The `Result` for a state, finished or not."""
         return driver.conclude(problem_for(self, fun, state.x, args), state.internal)
+
+
+def _as_start(x0: Any) -> chex.ArrayTree:
+    try:
+        return inputs.as_start(x0)
+    except TypeError as error:
+        module = getattr(sys.modules.get("equinox"), "Module", ())
+        nodes = jax.tree.leaves(x0, is_leaf=lambda node: isinstance(node, module))
+        if not any(isinstance(node, module) for node in nodes):
+            raise
+        raise TypeError(
+            "x0 is an Equinox model with leaves that are not variables. Split it with params, "
+            "static = eqx.partition(model, eqx.is_inexact_array), pass params as x0, and call "
+            f"eqx.combine(params, static) in fun. ({error})"
+        ) from None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -136,23 +163,33 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
     """Check the inputs and trace `fun`. Every front end starts here."""
     layout = Layout.of(x)
     needed = layout.size**2 * layout.dtype.itemsize
-    if solver.sparsity is None and needed > solver.max_hessian_bytes:
+    own = solver.hessian if callable(solver.hessian) else None
+    if (solver.sparsity is None or own) and needed > solver.max_hessian_bytes:
         raise ValueError(
             f"A dense Hessian of {layout.size:,} variables takes {needed / 2**30:.3g} GiB, "
             f"above the limit of {solver.max_hessian_bytes / 2**30:.3g} GiB. Pass sparsity if "
             "it is sparse, or raise max_hessian_bytes."
         )
     box = inputs.as_box(solver.bounds, layout)
-    objective = trace(fun, x, inputs.as_args(args), solver.has_aux)
-    sparse = solver.sparsity is not None
+    objective = trace(fun, x, inputs.as_args(args), solver.has_aux, own)
+    form: Form = DenseForm()
+    if solver.sparsity is not None:
+        derived = dataclasses.replace(objective, hessian_data=None)
+        form = SparseForm(as_sparsity(solver.sparsity, derived))
+    if objective.program.mode.second == "differences":
+        objective = dataclasses.replace(objective, box=box)
+    history = None
+    if solver.history:
+        rows = int(solver.max_steps) + 1
+        history = rows, solver.history == "full", not jax.config.jax_debug_nans
     return Problem(
         objective,
         box,
-        form=SparseForm(as_sparsity(solver.sparsity, objective)) if sparse else DenseForm(),
+        form=form,
         gtol=None if solver.gtol is None else inputs.as_scalar(solver.gtol, layout.dtype),
         max_steps=inputs.as_scalar(solver.max_steps, np.int32),
         rule=_RULES[solver.method],
-        history=(int(solver.max_steps) + 1, solver.history == "full") if solver.history else None,
+        history=history,
         progress=solver.progress,
     )
 
@@ -166,6 +203,7 @@ def minimize(
     gtol: float | Array | None = None,
     max_steps: int | Array = 1000,
     bounds: Any = None,
+    hessian: Hessian = "auto",
     sparsity: Any = None,
     has_aux: bool = False,
     history: bool | Literal["full"] = False,
@@ -180,7 +218,8 @@ def minimize(
     `bounds` and whatever `fun` closes over. They are NaN if the solve fails.
 
     Args:
-        fun: `fun(x, *args)`, which returns a real scalar.
+        fun: `fun(x, *args)`, which returns a real scalar. JAX must be able to differentiate it
+            once, in forward or reverse mode.
         x0: The start: a pytree of float32 or float64 arrays. A list or tuple of plain numbers
             counts as one array.
         args: Further arguments of `fun`. New arrays and floats here reuse the compiled solver.
@@ -191,6 +230,9 @@ def minimize(
         max_steps: The most steps to try, rejected ones included.
         bounds: `(lower, upper)`, each a scalar or a pytree like `x0`, with an infinity or `None`
             for no bound. `fun` is never called outside them.
+        hessian: `"auto"` and `"dense"` differentiate `fun` twice, or take differences of its
+            gradient if JAX cannot. Or a JAX function `hessian(x, *args)` that returns the matrix
+            in `ravel_pytree` order, or the blocks that `jax.hessian` would.
         sparsity: The Hessian's pattern: a SciPy or BCOO matrix, the result of `hessian_sparsity`,
             or `"auto"`. Needs the `sparse` extra.
         has_aux: Whether `fun` returns `(value, aux)`.
@@ -218,6 +260,7 @@ def minimize(
         gtol=gtol,
         max_steps=max_steps,
         bounds=bounds,
+        hessian=hessian,
         sparsity=sparsity,
         has_aux=has_aux,
         history=history,
@@ -241,4 +284,4 @@ def hessian_sparsity(
         >>> oq.hessian_sparsity(lambda x: jnp.sum(jnp.diff(x) ** 4), jnp.zeros(100))
         Sparsity(shape=(100, 100), nnz=298, num_colours=3)
     """
-    return detect(trace(fun, inputs.as_start(x0), inputs.as_args(args), has_aux))
+    return detect(trace(fun, _as_start(x0), inputs.as_args(args), has_aux))

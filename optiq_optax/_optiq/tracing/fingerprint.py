@@ -1,27 +1,34 @@
-"""A key that is equal for two traces exactly when they can share compiled code.
+"""A key that is equal for two traces only if they compute the same thing.
 
 A function's identity will not do: it may read a global that has changed, and a fresh lambda may
-compute the same thing as the last one.
+compute the same thing as the last one. The same goes for a custom derivative rule, so a rule is
+known by its trace too, whoever wrote it.
 """
 
 import weakref
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-_JAX_SOURCE = str(Path(jax.__file__).parent / "_src")
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-
 
 class Fingerprint(NamedTuple):
-    """A jaxpr's structure, and whether it has derivative rules that the structure cannot show."""
+    """What a jaxpr computes.
+
+    Attributes:
+        key: Covers types, operations, literals, nested constants and `custom_jvp` rules.
+        rules: The ids of its custom derivative rules, which hold while the jaxpr is alive.
+        opaque: Whether it has a rule that `key` leaves out, since what the rule computes depends
+            on how it is called: a `custom_vjp`, or a `custom_jvp` with symbolic zeros.
+        holds_data: Whether `key` refers to arrays, or to functions that may close over some.
+    """
 
     key: Hashable
-    has_user_rules: bool
+    rules: tuple[int, ...]
+    opaque: bool
+    holds_data: bool
 
 
 class _Identity:
@@ -38,55 +45,87 @@ class _Identity:
 
 
 # JAX reuses the jaxprs of jitted functions, which most of `jnp` is, so each is walked once.
-_KNOWN: "weakref.WeakKeyDictionary[core.Jaxpr, Fingerprint]" = weakref.WeakKeyDictionary()
+_KNOWN: "weakref.WeakKeyDictionary[core.Jaxpr, dict[int, Fingerprint]]"
+_KNOWN = weakref.WeakKeyDictionary()
 
 
-def fingerprint(jaxpr: core.Jaxpr) -> Fingerprint:
-    """Covers shapes, dtypes, operations, literals and nested constants, but not `constvars`."""
-    if jaxpr not in _KNOWN:
-        _KNOWN[jaxpr] = _walk(jaxpr)
-    return _KNOWN[jaxpr]
-
-
-def _walk(jaxpr: core.Jaxpr) -> Fingerprint:
+def fingerprint(jaxpr: core.Jaxpr, order: int) -> Fingerprint:
+    """Describe `jaxpr`, and the rules that its derivatives up to `order` would use."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     numbers = {var: number for number, var in enumerate(inputs)}
-    user_rules = []
+    rules: list[int] = []
+    opaque = holds_data = False
+
+    def nested(inner: core.Jaxpr, constants: Any, order: int) -> Hashable:
+        nonlocal opaque, holds_data
+        known = _KNOWN.setdefault(inner, {})
+        if order not in known:
+            known[order] = fingerprint(inner, order)
+        rules.extend(known[order].rules)
+        opaque |= known[order].opaque
+        holds_data |= known[order].holds_data or bool(constants)
+        return known[order].key, tuple(map(_constant_key, constants))
 
     def describe(value: Any) -> Hashable:
+        nonlocal holds_data
         if isinstance(value, core.Var):
             return numbers[value]
-        if isinstance(value, core.Literal):
-            return value.aval, constant_key(value.val)
-        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-            nested = fingerprint(value.jaxpr if isinstance(value, core.ClosedJaxpr) else value)
-            user_rules.append(nested.has_user_rules)
-            return nested.key, tuple(map(constant_key, getattr(value, "consts", ())))
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
-        return value if isinstance(value, Hashable) else constant_key(value)
+        if isinstance(value, core.Literal):
+            return value.aval, _constant_key(value.val)
+        if isinstance(value, core.ClosedJaxpr):
+            return nested(value.jaxpr, value.consts, order)
+        if isinstance(value, core.Jaxpr):
+            return nested(value, (), order)
+        holds_data |= callable(value)
+        return value if isinstance(value, Hashable) else _constant_key(value)
 
     equations = []
     for equation in jaxpr.eqns:
-        params = equation.params
-        if equation.primitive.name in _CUSTOM_RULES:
-            # The rules are thunks, new in every trace. JAX's own are known by their source line.
-            source = params["call_jaxpr"].jaxpr.debug_info.func_src_info
-            user_rules.append(_JAX_SOURCE not in source)
-            params = {"call_jaxpr": params["call_jaxpr"], "source": source}
-        operands = describe(equation.invars)
-        equations.append((equation.primitive, operands, describe(sorted(params.items()))))
+        params, name, rule = equation.params, equation.primitive.name, None
+        if name in ("custom_jvp_call", "custom_vjp_call"):
+            rules.append(id(params["jvp_jaxpr_fun" if name == "custom_jvp_call" else "bwd"]))
+            if order and (traced := _traced_rule(equation)):
+                rule = nested(traced[0], traced[1], order - 1), tuple(traced[2])
+            elif order:
+                opaque = True
+            params = {name: params[name] for name in ("call_jaxpr", "num_consts")}
+        described = describe(equation.invars), tuple(params), describe(tuple(params.values()))
+        equations.append((equation.primitive, equation.ctx, described, rule))
         for var in equation.outvars:
             numbers[var] = len(numbers)
     key = tuple(var.aval for var in inputs), tuple(equations), describe(jaxpr.outvars)
-    return Fingerprint(key, any(user_rules))
+    # Unlike a tuple, a frozenset remembers its hash.
+    return Fingerprint(frozenset([key]), tuple(rules), opaque, holds_data)
 
 
-def constant_key(value: Any) -> Hashable:
+def _traced_rule(equation: core.JaxprEqn) -> tuple[core.Jaxpr, list[Any], list[bool]] | None:
+    """The jaxpr that JAX keeps of a `custom_jvp` rule, its constants, and its zero outputs."""
+    params = equation.params
+    if equation.primitive.name != "custom_jvp_call" or params["symbolic_zeros"]:
+        return None
+    zeros = [False] * (len(equation.invars) - params["num_consts"])
+    try:
+        return params["jvp_jaxpr_fun"].call_wrapped(*zeros)
+    except Exception:  # A rule that is never meant to be reached.
+        return None
+
+
+def fingerprint_with_constants(closed: core.ClosedJaxpr) -> Fingerprint:
+    """Describe a jaxpr that is only ever evaluated, along with what it closed over."""
+    found = fingerprint(closed.jaxpr, 0)
+    key = found.key, tuple(map(_constant_key, closed.consts))
+    return found._replace(key=key, holds_data=found.holds_data or bool(closed.consts))
+
+
+def _constant_key(value: Any) -> Hashable:
     """Mutable arrays and scalars by content; JAX arrays, which cannot change, by identity."""
     if isinstance(value, jax.Array) and (value.ndim or isinstance(value, jax.core.Tracer)):
         return _Identity(value)
     if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended):
         return _Identity(value)
     array = np.asarray(value)
-    return _Identity(value) if array.dtype == object else (array.dtype, array.tobytes())
+    if array.dtype == object:
+        return _Identity(value)
+    return array.dtype, array.shape, array.tobytes()

@@ -13,7 +13,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from optiq_optax._optiq.tracing.fingerprint import constant_key, fingerprint
+from optiq_optax._optiq.arrays import matvec
+from optiq_optax._optiq.tracing import cache, modes
+from optiq_optax._optiq.tracing.capture import Capture, capture, full_precision
+from optiq_optax._optiq.tracing.fingerprint import fingerprint, fingerprint_with_constants
+from optiq_optax._optiq.tracing.modes import Mode
 
 
 class Layout(NamedTuple):
@@ -55,12 +59,22 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A trace without its data. Equal programs share compiled code."""
+    """A trace without its data. Equal programs share compiled code.
+
+    Attributes:
+        key: Describes all that a solve evaluates: f, its gradient and its Hessian.
+        hessian: The jaxpr of the user's own Hessian, if there is one.
+        rules, holds_data: As in `Fingerprint`.
+    """
 
     jaxpr: core.Jaxpr = dataclasses.field(compare=False, repr=False)
     key: Hashable = dataclasses.field(repr=False)
     layout: Layout
     outputs: Any
+    mode: Mode = Mode()
+    hessian: core.Jaxpr | None = dataclasses.field(default=None, compare=False, repr=False)
+    rules: tuple[int, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    holds_data: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @functools.cached_property
     def eps(self) -> float:
@@ -74,7 +88,8 @@ class Program:
         """About how much memory one Hessian-vector product works in."""
         variables = self.jaxpr.invars[-len(self.layout.shapes) :]
         largest = max(self.layout.size, _largest_dependent(self.jaxpr, variables))
-        return largest * self.layout.dtype.itemsize
+        copies = min(self.layout.size, modes.FORWARD_WIDTH) if self.mode.first == "forward" else 1
+        return copies * largest * self.layout.dtype.itemsize
 
 
 def _largest_dependent(jaxpr: core.Jaxpr, variables: Sequence[core.Var]) -> int:
@@ -98,16 +113,28 @@ def _largest_dependent(jaxpr: core.Jaxpr, variables: Sequence[core.Var]) -> int:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A program with its data: the arrays in `args` and all that the function closed over."""
+    """A program with its data: the arrays in `args` and all that the function closed over.
+
+    Take its derivatives with its methods, since `jax.grad` does not work on every program.
+
+    Attributes:
+        hessian_data: The data of the user's own Hessian. `None` to differentiate f instead.
+        box: The bounds, where differences of the gradient have to stay within them.
+    """
 
     program: Program = dataclasses.field(metadata={"static": True})
     constants: list[Any]
     arguments: list[Any]
+    hessian_data: list[Any] | None = None
+    box: Any = None
+
+    def _evaluate(self, jaxpr: Any, data: list[Any], x: Array) -> list[Array]:
+        leaves = jax.tree.leaves(self.program.layout.unravel(x))
+        return jax.core.eval_jaxpr(jaxpr, [], *data, *leaves)
 
     def value_and_aux(self, x: Array) -> tuple[Array, Any]:
         """What the user's function returns at `x`."""
-        leaves = jax.tree.leaves(self.program.layout.unravel(x))
-        outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *self.arguments, *leaves)
+        outputs = self._evaluate(self.program.jaxpr, self.constants + self.arguments, x)
         return self.program.outputs.unflatten(outputs)
 
     def aux(self, x: Array) -> Any:
@@ -119,58 +146,108 @@ class Objective:
     def __call__(self, x: Array) -> Array:
         return jnp.asarray(self.value_and_aux(x)[0], x.dtype)
 
+    @full_precision()
+    def value_and_grad(self, x: Array) -> tuple[Array, Array]:
+        return self.program.mode.value_and_grad(self, x)
 
-def trace(fun: Callable[..., Any], x: chex.ArrayTree, args: tuple, has_aux: bool) -> Objective:
-    """Trace `fun(x, *args)`. Arrays and floats in `args` become data; the rest stays as it is."""
-    try:
-        return _trace(fun, x, args, has_aux, (jax.Array, np.ndarray, np.generic, float))
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
-        # The function branches on a float, or hands an array to NumPy. Both need their values.
-        return _trace(fun, x, args, has_aux, ())
+    def grad(self, x: Array) -> Array:
+        return self.value_and_grad(x)[1]
+
+    def own_hessian(self, x: Array) -> Array:
+        """What the user's `hessian` returns at `x`, as a matrix."""
+        assert self.hessian_data is not None
+        return self._evaluate(self.program.hessian, self.hessian_data, x)[0]
+
+    @full_precision()
+    def hessian_product(self, x: Array) -> Callable[[Array], Array]:
+        """The function that multiplies a vector by the Hessian at `x`."""
+        if self.hessian_data is not None:
+            return functools.partial(matvec, self.own_hessian(x))
+        program = self.program
+        return full_precision()(program.mode.product(self.grad, x, self.box, program.eps))
 
 
-def _trace(
-    fun: Callable[..., Any], x: chex.ArrayTree, args: tuple, has_aux: bool, data_types: tuple
+@full_precision()
+def trace(
+    fun: Callable[..., Any],
+    x: chex.ArrayTree,
+    args: tuple,
+    has_aux: bool,
+    hessian: Callable[..., Any] | None = None,
 ) -> Objective:
-    leaves, treedef = jax.tree.flatten(args)
-    data = {
-        index: leaf
-        for index, leaf in enumerate(leaves)
-        if isinstance(leaf, data_types) and np.dtype(_kind(leaf)).kind not in "OSUMm"
-    }
+    """Trace `fun(x, *args)`, and `hessian` likewise, and find how to differentiate `fun`."""
+    layout = Layout.of(x)
 
-    def call(arguments: list[Any], x: chex.ArrayTree) -> tuple[Array, Any]:
-        traced = dict(zip(data, arguments, strict=True))
-        output = fun(
-            x, *jax.tree.unflatten(treedef, [traced.get(*item) for item in enumerate(leaves)])
-        )
+    def checked(x: chex.ArrayTree, *args: Any) -> tuple[Array, Any]:
+        output = fun(x, *args)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
         value, aux = output if has_aux else (output, None)
         return _checked_scalar(value), aux
 
-    arguments = list(data.values())
-    closed, shapes = jax.make_jaxpr(call, return_shape=True)(arguments, x)
-    key, has_user_rules = fingerprint(closed.jaxpr)
-    program = Program(closed.jaxpr, key, Layout.of(x), jax.tree.structure(shapes))
-    objective = Objective(program, list(closed.consts), arguments)
-    if not has_user_rules:
-        return objective
-    key = key, _derivative_key(objective)
-    return dataclasses.replace(objective, program=dataclasses.replace(program, key=key))
+    def matrix(x: chex.ArrayTree, *args: Any) -> Array:
+        return _checked_matrix(hessian(x, *args), layout)  # type: ignore[misc]
+
+    own = None if hessian is None else capture(matrix, x, args, lambda captured: captured)
+    return capture(checked, x, args, lambda captured: _identify(captured, own, layout))
 
 
-def _kind(leaf: Any) -> Any:
-    return leaf.dtype if isinstance(leaf, np.ndarray | np.generic) else float
-
-
-def _derivative_key(objective: Objective) -> Hashable:
-    """A custom derivative rule can read a changed global too, which only its trace shows."""
-    layout = objective.program.layout
-    closed = jax.make_jaxpr(lambda f, x: jax.jvp(jax.grad(f), (x,), (x,)))(
-        objective, jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+def _identify(captured: Capture, own: Capture | None, layout: Layout) -> Objective:
+    """Give a trace its mode, and the key under which its compiled code is kept."""
+    prints = [fingerprint(captured.jaxpr, 2), *([fingerprint(own.jaxpr, 0)] if own else [])]
+    program = Program(
+        captured.jaxpr,
+        (layout, *(each.key for each in prints)),
+        layout,
+        captured.outputs,
+        hessian=own and own.jaxpr,
+        rules=sum((each.rules for each in prints), ()),
+        holds_data=any(each.holds_data for each in prints),
     )
-    return fingerprint(closed.jaxpr).key, tuple(map(constant_key, closed.consts))
+    data = captured.constants, captured.arguments
+    opaque = prints[0].opaque
+    # An opaque rule is known to be unchanged only if it is the same object.
+    seen = cache.entry((program.key, program.rules), True) if opaque else _entry(program)
+    if seen.first is None:
+        flat = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+        mode, taken = modes.choose(lambda x, f: f(x), flat, Objective(program, *data))
+        first = dataclasses.replace(program, mode=mode)
+        if opaque:  # What its rules compute shows in the derivatives.
+            prints = list(map(fingerprint_with_constants, taken))
+            key = program.key, *(each.key for each in prints)
+            holds_data = program.holds_data or any(each.holds_data for each in prints)
+            first = dataclasses.replace(first, key=key, holds_data=holds_data)
+        seen.first = first
+    first = seen.first
+    program = dataclasses.replace(
+        program, key=first.key, mode=first.mode, holds_data=first.holds_data
+    )
+    _entry(program).first = _entry(program).first or program
+    return Objective(program, *data, own and own.constants + own.arguments)
+
+
+def _entry(program: Program) -> cache.Entry:
+    return cache.entry(program.key, program.holds_data)
+
+
+def _checked_matrix(hessian: Any, layout: Layout) -> Array:
+    """An n by n matrix, from one or from the blocks that `jax.hessian` gives for a pytree."""
+    n, sizes = layout.size, [math.prod(shape) for shape in layout.shapes]
+    if hasattr(hessian, "todense"):
+        hessian = hessian.todense()
+    if jax.tree.structure(hessian) == layout.treedef.compose(layout.treedef):
+        blocks, shapes = jax.tree.leaves(hessian), layout.shapes
+        if [jnp.shape(block) for block in blocks] == [a + b for a in shapes for b in shapes]:
+            flat = (jnp.asarray(block, layout.dtype) for block in blocks)
+            return jnp.block([[next(flat).reshape(a, b) for b in sizes] for a in sizes])
+    if isinstance(hessian, list | tuple | float | int) or hasattr(hessian, "shape"):
+        hessian = jnp.asarray(hessian, layout.dtype)
+        if hessian.shape == (n, n) or hessian.size == n == 1:
+            return hessian.reshape(n, n)
+    raise ValueError(
+        f"hessian must return a matrix of shape {(n, n)} in ravel_pytree order, or the blocks "
+        f"that jax.hessian would, not {jax.tree.map(jnp.shape, hessian)}."
+    )
 
 
 def _checked_scalar(value: Any) -> Array:

@@ -1,0 +1,146 @@
+"""Trace a user's function of `(x, *args)` into a jaxpr that holds none of its data."""
+
+import collections
+import contextlib
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import numpy as np
+from jax.extend import core
+
+from optiq_optax._optiq.tracing import tables
+
+_SORTED_BY_JAX = dict, collections.defaultdict
+
+
+class Capture(NamedTuple):
+    """A trace. The inputs of `jaxpr` are the constants, the arguments, then the leaves of x.
+
+    Attributes:
+        outputs: The structure of what the function returns.
+        constants: The arrays that the function closed over.
+        arguments: The arrays and floats in `args`.
+    """
+
+    jaxpr: core.Jaxpr
+    outputs: Any
+    constants: list[Any]
+    arguments: list[Any]
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Accelerators round the inputs of a matrix product by default, too far for a Hessian."""
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+        yield
+
+
+def capture(
+    fun: Callable[..., Any], x: chex.ArrayTree, args: tuple, finish: Callable[[Capture], Any]
+) -> Any:
+    """Trace `fun(x, *args)` with the first form of `args` that it and `finish` accept."""
+
+    def eagerly(x: chex.ArrayTree, *args: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return fun(x, *args)
+
+    # Traced data can change without a new compilation. But a branch, a mask, a size, NumPy, or a
+    # derivative rule that closes over `args` needs their values, or values computed from them.
+    attempts = (fun, _is_data), (fun, lambda _: False), (eagerly, lambda _: False)
+    errors = []
+    for form in _forms(args):
+        for function, is_data in attempts:
+            try:
+                return finish(_trace(function, x, form, is_data))
+            except Exception as error:
+                errors.append(error)
+    raise errors[1]  # What it raised on `args` as they were given.
+
+
+def _forms(args: tuple) -> Iterator[tuple]:
+    yield _map(tables.as_operand, args)
+    if _select(tables.is_array_like, args):  # Code for arrays may scan over a table, or slice it.
+        yield _map(tables.as_array, args)
+
+
+def _trace(
+    fun: Callable[..., Any], x: chex.ArrayTree, args: tuple, is_data: Callable[[Any], bool]
+) -> Capture:
+    def call(arguments: list[Any], x: chex.ArrayTree) -> Any:
+        traced = iter(arguments)
+        return fun(x, *_map(lambda leaf: next(traced) if is_data(leaf) else leaf, args))
+
+    arguments = _select(is_data, args)
+    closed, shapes = jax.make_jaxpr(call, return_shape=True)(arguments, x)
+    jaxpr, constants = _open(closed)
+    return Capture(jaxpr, jax.tree.structure(shapes), constants, arguments)
+
+
+def _is_data(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, jax.Array | float)
+
+
+def _select(wanted: Callable[[Any], bool], tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _map(lambda leaf: leaves.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
+    return list(filter(wanted, leaves))
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`jax.tree.map`, but a mapping keeps the order of its keys, which JAX would sort."""
+
+    def visit(node: Any) -> Any:
+        if type(node) in _SORTED_BY_JAX:
+            mapped = copy.copy(node)
+            for key, value in node.items():
+                mapped[key] = _map(function, value)
+            return mapped
+        return function(node)
+
+    def is_leaf(node: Any) -> bool:
+        if isinstance(node, dict) or not isinstance(node, Mapping):
+            return type(node) in _SORTED_BY_JAX
+        return list(jax.tree.map(lambda leaf: leaf, node)) != list(node)
+
+    return jax.tree.map(visit, tree, is_leaf=is_leaf)
+
+
+# For the jaxpr of a jitted function that closes over arrays, a call that takes them as inputs.
+_OPENED: "weakref.WeakKeyDictionary[core.ClosedJaxpr, tuple[Any, dict[core.Var, Any]] | None]"
+_OPENED = weakref.WeakKeyDictionary()
+
+
+def _open(closed: core.ClosedJaxpr) -> tuple[core.Jaxpr, list[Any]]:
+    """Make inputs of the constants, and of those in the jitted functions that `closed` calls.
+
+    Left inside they would be compiled in, and live for as long as the compiled solver.
+    """
+    jaxpr, equations = closed.jaxpr, []
+    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "jit" and (opened := _open_call(equation.params["jaxpr"])):
+            params, hoisted = opened
+            constants.update(hoisted)
+            equation = equation.replace(invars=[*hoisted, *equation.invars], params=params)
+        equations.append(equation)
+    inputs, names = [*constants, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations, debug_info=names)
+    return jaxpr, list(constants.values())
+
+
+def _open_call(closed: core.ClosedJaxpr) -> tuple[Any, dict[core.Var, Any]] | None:
+    if closed not in _OPENED:
+        jaxpr, constants = _open(closed)
+        opened = None
+        if constants:
+            call = jax.jit(lambda *inputs: jax.core.eval_jaxpr(jaxpr, [], *inputs))
+            outer = jax.make_jaxpr(call)(*(var.aval for var in jaxpr.invars)).jaxpr
+            opened = outer.eqns[0].params, dict(zip(outer.invars, constants, strict=False))
+        _OPENED[closed] = opened
+    return _OPENED[closed]
