@@ -16,7 +16,6 @@ from optiq_optax._optiq.curvature.factors import Cholesky, InverseRoot, eliminat
 from optiq_optax._optiq.curvature.products import batch_width, products
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.tracing.capture import full_precision
-from optiq_optax._optiq.tracing.modes import Mode
 from optiq_optax._optiq.tracing.objective import Objective
 
 # Up to this size elimination in `jnp` beats LAPACK.
@@ -183,7 +182,7 @@ def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased
         inside = jnp.where(block[:, None] & block[None, :], own, 0)
         return lax.cond(rebased, lambda: matmul(basis.T, matmul(inside, basis)), lambda: own)
     width, mode = batch_width(objective, _USEFUL_WIDTH), objective.program.mode
-    if x.size <= min(width, _CHEAP_BASIS) and mode == Mode("reverse", "forward"):
+    if x.size <= min(width, _CHEAP_BASIS) and objective.program.is_plain:
 
         def moved(u: Array) -> Array:
             return objective(x + lax.select(rebased, jnp.where(block, matvec(basis, u), 0), u))

@@ -20,8 +20,8 @@ from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.curvature.protocol import Factor
-from optiq_optax._optiq.tracing import modes
-from optiq_optax._optiq.tracing.cache import compiled
+from optiq_optax._optiq.tracing import devices, modes
+from optiq_optax._optiq.tracing.cache import compiled, compiled_to_order
 from optiq_optax._optiq.tracing.capture import full_precision
 from optiq_optax._optiq.tracing.objective import Objective
 
@@ -34,25 +34,36 @@ def differentiable(problem: Problem, state: State) -> tuple[Point, Array]:
 
 
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-@full_precision()
 def _jvp(primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> tuple[Any, Any]:
     problem, state = primals
     answer = differentiable(problem, state)
-    x, change = answer[0].x, tangents[0]
 
     # Data that does not change is not differentiated: f may have no derivative in it.
+    def nonzero(tree: Any) -> dict[int, Array]:
+        return {i: leaf for i, leaf in enumerate(jax.tree.leaves(tree)) if not _is_zero(leaf)}
+
+    changes = nonzero(tangents[0].objective), nonzero(tangents[0].box)
+    # With values for its inputs this derivative is the last, and goes no further than H's.
+    last = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(primals))
+    tangent = compiled_to_order(3, _tangent, problem.objective.program) if last else _tangent
+    return answer, tangent(problem, state, answer[0].x, *changes)
+
+
+@full_precision()
+def _tangent(
+    problem: Problem, state: State, x: Array, changes: dict[int, Array], sides: dict[int, Array]
+) -> tuple[Point, Array]:
+    """`changes` and `sides` hold the tangents of the objective's leaves and the box's, by index."""
     leaves, treedef = jax.tree.flatten(problem.objective)
-    changes = dict(enumerate(jax.tree.leaves(change.objective)))
-    varied = [index for index in changes if not _is_zero(changes[index])]
-    data, data_change = [leaves[index] for index in varied], [changes[index] for index in varied]
+    data, data_change = [leaves[index] for index in changes], list(changes.values())
 
     def objective_of(data: list[Array]) -> Objective:
-        new = dict(zip(varied, data, strict=True))
+        new = dict(zip(changes, data, strict=True))
         return treedef.unflatten(new.get(*item) for item in enumerate(leaves))
 
     carried = jnp.zeros_like(x)
-    if change.box is not None:  # A variable on an active bound follows the bound.
-        lower, upper = (carried if _is_zero(side) else side for side in change.box)
+    if sides:  # A variable on an active bound follows the bound.
+        lower, upper = sides.get(0, carried), sides.get(1, carried)
         carried = jnp.where(_held(problem, state), jnp.where(state.best.grad > 0, lower, upper), 0)
 
     # The free variables do not change f to first order, whatever they do.
@@ -64,6 +75,8 @@ def _jvp(primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> tuple
         lambda _, rhs: jnp.where(free, factor.solve(rhs), rhs),
         symmetric=True,
     )
+    if copies := devices.varying(response) - devices.varying(x):  # Sharded data gives equal ones.
+        response = lax.pmean(response, tuple(copies))
 
     # NaN is the only derivative of a failed solve that cannot be mistaken for a true one.
     solved = jnp.where(state.status == Status.CONVERGED, 1, jnp.nan).astype(x.dtype)
@@ -78,9 +91,9 @@ def _jvp(primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> tuple
     if exact and modes.has_forward(entries, data, x):
         hessian = jax.jvp(entries, (data, x), (data_change, move))[1]
     else:
-        hessian = jnp.full_like(answer[1], jnp.nan) * jnp.sum(move)
+        hessian = jnp.full_like(state.curvature.entries, jnp.nan) * jnp.sum(move)
     point = Point(move, value * solved, (forcing + multiply(response)) * solved)
-    return answer, (point, hessian)
+    return point, hessian
 
 
 def _is_zero(tangent: Any) -> bool:

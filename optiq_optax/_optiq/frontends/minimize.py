@@ -23,6 +23,7 @@ from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.rules.block import BLOCK
 from optiq_optax._optiq.rules.published import PUBLISHED
 from optiq_optax._optiq.rules.sequential import SEQUENTIAL
+from optiq_optax._optiq.tracing import devices
 from optiq_optax._optiq.tracing.objective import Layout, trace
 
 Method = Literal["auto", "sequential", "block", "published"]
@@ -171,6 +172,7 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
             "it is sparse, or raise max_hessian_bytes."
         )
     box = inputs.as_box(solver.bounds, layout)
+    x = devices.vary(x, devices.varying((box, solver.gtol, solver.max_steps)))
     objective = trace(fun, x, inputs.as_args(args), solver.has_aux, own)
     form: Form = DenseForm()
     if solver.sparsity is not None:

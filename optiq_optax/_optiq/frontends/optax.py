@@ -18,6 +18,7 @@ from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.frontends import inputs
 from optiq_optax._optiq.frontends.minimize import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
 from optiq_optax._optiq.tracing import cpu
+from optiq_optax._optiq.tracing.cache import compiled
 from optiq_optax._optiq.tracing.objective import Layout
 
 _USAGE = "opt.update(grad, state, params, value=value, grad=grad, value_fn=fun)"
@@ -130,7 +131,7 @@ def _accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict
     return {name: value for name, value in keywords.items() if name in parameters}
 
 
-@jax.jit
+@compiled
 def _update(
     problem: Problem, params: optax.Params, saved: OptiQUpdateState
 ) -> tuple[optax.Updates, OptiQUpdateState]:

@@ -10,8 +10,11 @@ from typing import Any
 
 import jax
 
+from optiq_optax._optiq.tracing import devices
+from optiq_optax._optiq.tracing.fingerprint import fingerprint
+
 _KEPT = 256
-_KEPT_WITH_DATA = 4
+_KEPT_WITH_DATA = 8
 
 
 @dataclasses.dataclass
@@ -37,16 +40,18 @@ def entry(key: Hashable, holds_data: bool) -> Entry:
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit` for a function of a `Problem`, and of f up to its Hessian."""
+    """`jax.jit` for a function of a `Problem` that uses f up to its Hessian, and no further.
+
+    The function must stop the gradient of its inputs.
+    """
 
     @functools.wraps(function)
     def call(problem: Any, *args: Any) -> Any:
         program = problem.objective.program
-        functions = entry(program.key, program.holds_data).functions
-        if function not in functions:
-            # JAX keeps what it compiles for as long as the function lives, so wrap it afresh.
-            functions[function] = jax.jit(functools.partial(function), **options)
-        return functions[function](problem, *args)
+        jitted = _jitted(program, function, options)
+        if program.axes:
+            return devices.on_each(jitted, program.axes, problem, *args)
+        return jitted(problem, *args)
 
     return call
 
@@ -57,13 +62,30 @@ def compiled_with_derivatives(function: Callable[..., Any]) -> Callable[..., Any
     A program's key does not describe its custom rules that far. So unless they are the very rules
     that the compiled code was made from, the function is run as it stands.
     """
-    jitted = compiled(function)
 
     @functools.wraps(function)
     def call(problem: Any, *args: Any) -> Any:
         program = problem.objective.program
         first = entry(program.key, program.holds_data).first
         same = first is not None and first.rules == program.rules
-        return (jitted if same else function)(problem, *args)
+        return (_jitted(program, function, {}) if same else function)(problem, *args)
 
     return call
+
+
+def compiled_to_order(order: int, function: Callable[..., Any], program: Any) -> Callable[..., Any]:
+    """`function`, which differentiates `program` so many times, jitted if a key can show that."""
+    prints = [fingerprint(jaxpr, order) for jaxpr in (program.jaxpr, program.hessian) if jaxpr]
+    if any(each.opaque for each in prints):
+        return function
+    key = program.key, *(each.key for each in prints)
+    holds_data = any(each.holds_data for each in prints)
+    return _jitted(dataclasses.replace(program, key=key, holds_data=holds_data), function, {})
+
+
+def _jitted(program: Any, function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    functions = entry(program.key, program.holds_data).functions
+    if function not in functions:
+        # JAX keeps what it compiles for as long as the function lives, so wrap it afresh.
+        functions[function] = jax.jit(functools.partial(function), **options)
+    return functions[function]

@@ -78,7 +78,7 @@ def fingerprint(jaxpr: core.Jaxpr, order: int) -> Fingerprint:
             return nested(value.jaxpr, value.consts, order)
         if isinstance(value, core.Jaxpr):
             return nested(value, (), order)
-        holds_data |= callable(value)
+        holds_data |= callable(value) and not isinstance(value, jax.sharding.Mesh)
         return value if isinstance(value, Hashable) else _constant_key(value)
 
     equations = []

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from optiq_optax._optiq.arrays import matvec
-from optiq_optax._optiq.tracing import cache, modes
+from optiq_optax._optiq.tracing import cache, devices, modes
 from optiq_optax._optiq.tracing.capture import Capture, capture, full_precision
 from optiq_optax._optiq.tracing.fingerprint import fingerprint, fingerprint_with_constants
 from optiq_optax._optiq.tracing.modes import Mode
@@ -76,6 +76,16 @@ class Program:
     rules: tuple[int, ...] = dataclasses.field(default=(), compare=False, repr=False)
     holds_data: bool = dataclasses.field(default=False, compare=False, repr=False)
 
+    @property
+    def axes(self) -> frozenset:
+        """Inside `shard_map`, the mesh axes along which the devices have problems of their own."""
+        return devices.varying(self.jaxpr.invars[-1])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `jax.hessian` can be applied to the objective as it stands."""
+        return self.mode == Mode("reverse", "forward") and not self.axes
+
     @functools.cached_property
     def eps(self) -> float:
         """The rounding unit of the coarsest type among the variables and the value."""
@@ -130,7 +140,10 @@ class Objective:
 
     def _evaluate(self, jaxpr: Any, data: list[Any], x: Array) -> list[Array]:
         leaves = jax.tree.leaves(self.program.layout.unravel(x))
-        return jax.core.eval_jaxpr(jaxpr, [], *data, *leaves)
+        inputs = data + leaves
+        if self.program.axes:
+            inputs = list(map(devices.vary, inputs, map(devices.varying, jaxpr.invars)))
+        return jax.core.eval_jaxpr(jaxpr, [], *inputs)
 
     def value_and_aux(self, x: Array) -> tuple[Array, Any]:
         """What the user's function returns at `x`."""
@@ -148,23 +161,36 @@ class Objective:
 
     @full_precision()
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
-        return self.program.mode.value_and_grad(self, x)
+        return devices.typed(self.program.mode.value_and_grad, self.program.axes, self, x)
 
     def grad(self, x: Array) -> Array:
         return self.value_and_grad(x)[1]
 
     def own_hessian(self, x: Array) -> Array:
         """What the user's `hessian` returns at `x`, as a matrix."""
-        assert self.hessian_data is not None
-        return self._evaluate(self.program.hessian, self.hessian_data, x)[0]
+
+        def evaluate(data: list[Any], x: Array) -> Array:
+            return self._evaluate(self.program.hessian, data, x)[0]
+
+        return devices.typed(evaluate, self.program.axes, self.hessian_data, x)
 
     @full_precision()
     def hessian_product(self, x: Array) -> Callable[[Array], Array]:
         """The function that multiplies a vector by the Hessian at `x`."""
         if self.hessian_data is not None:
             return functools.partial(matvec, self.own_hessian(x))
-        program = self.program
-        return full_precision()(program.mode.product(self.grad, x, self.box, program.eps))
+        mode, axes, eps = self.program.mode, self.program.axes, self.program.eps
+        if not axes or mode.second == "differences":
+            return full_precision()(mode.product(self.grad, x, self.box, eps))
+
+        @full_precision()
+        def product(objective: Objective, x: Array, direction: Array) -> Array:
+            def grad(x: Array) -> Array:
+                return mode.value_and_grad(objective, x)[1]
+
+            return mode.product(grad, x, None, eps)(direction)
+
+        return functools.partial(devices.typed, product, axes, self, x)
 
 
 @full_precision()
@@ -188,8 +214,26 @@ def trace(
     def matrix(x: chex.ArrayTree, *args: Any) -> Array:
         return _checked_matrix(hessian(x, *args), layout)  # type: ignore[misc]
 
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        x = _on_each_device(checked, x, args)
     own = None if hessian is None else capture(matrix, x, args, lambda captured: captured)
     return capture(checked, x, args, lambda captured: _identify(captured, own, layout))
+
+
+def _on_each_device(fun: Callable[..., Any], x: chex.ArrayTree, args: tuple) -> chex.ArrayTree:
+    """x must vary wherever f does, or its gradient would be summed over the devices."""
+
+    def axes_of_value(x: chex.ArrayTree) -> frozenset:
+        return capture(fun, x, args, lambda captured: devices.varying(captured.jaxpr.outvars[0]))
+
+    axes = devices.varying(x) | axes_of_value(x)
+    x = devices.vary(x, axes)
+    if shared := axes - axes_of_value(x):
+        raise ValueError(
+            f"x0 differs along the mesh axes {set(shared)}, but the value of fun does not. A solve "
+            "needs all its variables on each device: gather x0, and shard only the data."
+        )
+    return x
 
 
 def _identify(captured: Capture, own: Capture | None, layout: Layout) -> Objective:
@@ -209,7 +253,7 @@ def _identify(captured: Capture, own: Capture | None, layout: Layout) -> Objecti
     # An opaque rule is known to be unchanged only if it is the same object.
     seen = cache.entry((program.key, program.rules), True) if opaque else _entry(program)
     if seen.first is None:
-        flat = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+        flat = devices.vary(np.zeros(layout.size, layout.dtype), program.axes)
         mode, taken = modes.choose(lambda x, f: f(x), flat, Objective(program, *data))
         first = dataclasses.replace(program, mode=mode)
         if opaque:  # What its rules compute shows in the derivatives.
