@@ -56,7 +56,7 @@ class Dense(NamedTuple):
     def evaluate(
         self, objective: Objective, x: Array, moved: Array, soft: Array
     ) -> tuple["Dense", Array]:
-        eps = objective.program.eps
+        eps = objective.program.hessian_eps
         first = jnp.where(moved, 0, jnp.where(self.resolves(soft), _MAX_PASSES, 1))
 
         def take(carry: tuple[Array, Array, Dense]) -> tuple[Array, Array, Dense]:

@@ -82,7 +82,9 @@ def derivative(
         following = jnp.where(turn, 1, jnp.where(level > 0, level + 1, level - 1))
         done = (best_error <= 4 * eps**0.5) | (turn & (best_level < -1)) | (worse & (level > 0))
         done |= (following > _LEVELS) | (step_at(following) > ceiling)
-        best = jnp.where(better | (level == -1), estimate, search.best)
+        # If no pair agrees, as where f is flat to second order, keep the entries that did at first.
+        agreed = jnp.where(jnp.abs(fine - coarse) <= _USELESS * jnp.abs(fine), estimate, 0)
+        best = jnp.where(better, estimate, jnp.where(level == -1, agreed, search.best))
         return _Search(following, first, new, best, best_error, best_level, done)
 
     zeros, zero = jnp.zeros_like(x), jnp.int32(0)

@@ -93,6 +93,11 @@ class Program:
         dtypes = (*self.layout.dtypes, value.dtype)
         return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
 
+    @property
+    def hessian_eps(self) -> float:
+        """The same for the Hessian. A difference divides the rounding by a step of eps^(1/4)."""
+        return 4 * self.eps**0.75 if self.mode.second == "differences" else self.eps
+
     @functools.cached_property
     def tangent_bytes(self) -> int:
         """About how much memory one Hessian-vector product works in."""
