@@ -8,9 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optiq_optax._optiq.core.bounds import Box
-from optiq_optax._optiq.tracing.objective import Layout
-
 
 def _is_numbers(node: Any) -> bool:
     """Whether `node` is a plain, possibly nested, list or tuple of plain numbers."""
@@ -46,67 +43,6 @@ def as_start(x0: Any, name: str = "x0") -> chex.ArrayTree:
     if not sum(leaf.size for leaf in jax.tree.leaves(start)):
         raise ValueError(f"{name} is empty: it holds no variables to minimise over.")
     return start
-
-
-def as_box(bounds: Any, layout: Layout) -> Box | None:
-    """Flat bounds. Each side is a scalar, `None`, or a pytree like `x0` or a prefix of it."""
-    if bounds is None:
-        return None
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise ValueError("bounds must be a pair (lower, upper), each a scalar or a pytree like x0.")
-    indices = layout.treedef.unflatten(range(len(layout.shapes)))
-    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
-    lower = _side(bounds[0], "lower", -np.inf, layout, names)
-    upper = _side(bounds[1], "upper", np.inf, layout, names)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in lower + upper):
-        return Box(layout.ravel(lower), layout.ravel(upper))  # The status reports crossed ones.
-    for name, low, high in zip(names, lower, upper, strict=True):
-        if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
-            raise ValueError(
-                f"bounds for x0{name} are crossed or NaN: each lower bound must be at most its "
-                "upper bound. The form is (lower, upper), not a pair for each variable."
-            )
-    flat: list[Any] = [np.concatenate([leaf.ravel() for leaf in side]) for side in (lower, upper)]
-    return Box(*flat)
-
-
-def _side(side: Any, which: str, open_end: float, layout: Layout, names: list[str]) -> list[Any]:
-    """One array for each leaf of `x0`, with its shape."""
-    indices = layout.treedef.unflatten(range(len(names)))
-    try:
-        if side is None or np.isscalar(side) or hasattr(side, "shape"):
-            leaves = [side] * len(names)
-        elif _matches(side, layout):
-            leaves = layout.treedef.flatten_up_to(side)
-        else:
-            leaves = jax.tree.leaves(jax.tree.broadcast(side, indices, _is_none), _is_none)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"The {which} bounds do not have the structure of x0: {error}") from error
-
-    arrays = []
-    for name, leaf, shape in zip(names, leaves, layout.shapes, strict=True):
-        leaf = jax.tree.map(lambda end: open_end if end is None else end, leaf, is_leaf=_is_none)
-        traced = any(isinstance(end, jax.core.Tracer) for end in jax.tree.leaves(leaf))
-        xp: Any = jnp if traced else np
-        try:
-            arrays.append(xp.broadcast_to(xp.asarray(leaf, layout.dtype), shape))
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"The {which} bounds for x0{name} do not fit its shape {shape}: {error}"
-            ) from error
-    return arrays
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
-
-
-def _matches(side: Any, layout: Layout) -> bool:
-    try:
-        layout.treedef.flatten_up_to(side)
-    except (ValueError, TypeError):
-        return False
-    return True
 
 
 def as_args(args: Any) -> tuple:

@@ -19,6 +19,7 @@ from optiq_optax._optiq.curvature.protocol import Form
 from optiq_optax._optiq.curvature.sparse import SparseForm
 from optiq_optax._optiq.curvature.sparsity import Sparsity, as_sparsity, detect
 from optiq_optax._optiq.frontends import driver, inputs
+from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.rules.block import BLOCK
 from optiq_optax._optiq.rules.published import PUBLISHED
@@ -171,7 +172,7 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
             f"above the limit of {solver.max_hessian_bytes / 2**30:.3g} GiB. Pass sparsity if "
             "it is sparse, or raise max_hessian_bytes."
         )
-    box = inputs.as_box(solver.bounds, layout)
+    box = as_box(solver.bounds, layout)
     x = devices.vary(x, devices.varying((box, solver.gtol, solver.max_steps)))
     objective = trace(fun, x, inputs.as_args(args), solver.has_aux, own)
     form: Form = DenseForm()
@@ -230,8 +231,9 @@ def minimize(
         gtol: If given, stop once no entry of the projected gradient exceeds it. The curvature is
             still checked.
         max_steps: The most steps to try, rejected ones included.
-        bounds: `(lower, upper)`, each a scalar or a pytree like `x0`, with an infinity or `None`
-            for no bound. `fun` is never called outside them.
+        bounds: `(lower, upper)`, each a scalar or a pytree like `x0`; a list or dict of
+            `(min, max)` pairs; or SciPy's `Bounds`. An infinity, `None` or a missing key is no
+            bound. `fun` is never called outside them.
         hessian: `"auto"` and `"dense"` differentiate `fun` twice, or take differences of its
             gradient if JAX cannot. Or a JAX function `hessian(x, *args)` that returns the matrix
             in `ravel_pytree` order, or the blocks that `jax.hessian` would.

@@ -12,7 +12,8 @@ import numpy as np
 
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
-from optiq_optax._optiq.frontends import driver, inputs, numpy_objective
+from optiq_optax._optiq.frontends import driver, numpy_objective
+from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.minimize import OptiQ, problem_for
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.tracing.objective import Layout
@@ -138,7 +139,7 @@ def _solve(
 
 
 def _projected(solver: OptiQ, x0: np.ndarray) -> np.ndarray:
-    box = inputs.as_box(solver.bounds, Layout.of(x0))
+    box = as_box(solver.bounds, Layout.of(x0))
     return x0 if box is None else np.clip(x0, *box)
 
 
