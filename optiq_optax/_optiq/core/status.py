@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     BAD_BOUNDS = 7
     RUNNING = 8
     ILL_CONDITIONED = 9
+    BAD_CHAIN = 10
 
     @property
     def message(self) -> str:
@@ -54,5 +55,10 @@ _MESSAGES = {
         "The problem is too ill-conditioned for this dtype to locate a minimum, if there is one. "
         "Drop nearly "
         "redundant terms, centre the data (a year becomes year - 2000), or use float64."
+    ),
+    Status.BAD_CHAIN: (
+        "Another link of the optax chain adds to the gradient, which optiq cannot follow, or keeps "
+        "the parameters from the minimum. Put penalties such as weight decay in value_fn, and let "
+        "other links only freeze, clip or shrink."
     ),
 }
