@@ -1,8 +1,9 @@
 """`optiq`: the solver as an optax transformation."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +11,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import first_case, select
+from optiq_optax._optiq.arrays import NO, first_case, select
+from optiq_optax._optiq.core import bounds as boxes
 from optiq_optax._optiq.core import loop
-from optiq_optax._optiq.core.problem import Problem
+from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import Memory, State
 from optiq_optax._optiq.core.status import Status
-from optiq_optax._optiq.frontends import inputs
+from optiq_optax._optiq.frontends import chain, inputs
+from optiq_optax._optiq.frontends.chain import ChainState
 from optiq_optax._optiq.frontends.minimize import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
 from optiq_optax._optiq.tracing import cpu
-from optiq_optax._optiq.tracing.cache import compiled
 from optiq_optax._optiq.tracing.objective import Layout
 
 _USAGE = "opt.update(grad, state, params, value=value, grad=grad, value_fn=fun)"
@@ -30,9 +32,10 @@ class OptiQUpdateState(NamedTuple):
     Attributes:
         count: The number of updates.
         value, grad: At the point the last update led to, for `optax.value_and_grad_from_state`.
-        status: A `Status` code. Unless it is `RUNNING`, updates are zero until f changes.
+        status: A `Status` code. Once the solve has ended, the parameters stay until f changes.
         num_steps: Steps tried, rejected ones included.
         memory: What the solve needs to go on, with its vectors in `ravel_pytree` order.
+        chain: What the other links of a chain have been seen to do.
     """
 
     count: Array  # type: ignore[assignment]
@@ -41,6 +44,7 @@ class OptiQUpdateState(NamedTuple):
     status: Array
     num_steps: Array
     memory: Memory
+    chain: ChainState
 
 
 def optiq(
@@ -49,6 +53,7 @@ def optiq(
     gtol: float | None = None,
     bounds: Any = None,
     sparsity: Any = None,
+    has_aux: bool = False,
     max_steps_per_update: int = 100,
     max_hessian_bytes: float = MAX_HESSIAN_BYTES,
 ) -> optax.GradientTransformationExtraArgs:
@@ -56,10 +61,13 @@ def optiq(
 
     The step comes from `value_fn` at `params`, never from the `value` and `grad` passed in: those
     are out of date if a later transformation changed the last step, or the batch has changed.
-    So put any penalty in `value_fn`, and any scaling of the step after `optiq` in a chain.
+    In a chain, parameters that another link freezes stay put while the rest are minimised, and
+    later links may clip or scale the step. A penalty belongs in `value_fn`: if an earlier link
+    adds one, or a later one keeps the parameters from the minimum, the status is `BAD_CHAIN`.
 
     Args:
         method: As in `minimize`, like `gtol`, `bounds`, `sparsity` and `max_hessian_bytes`.
+        has_aux: Whether `value_fn` returns `(value, aux)`. The update ignores `aux`.
         max_steps_per_update: How many steps one update may try before it returns zero.
 
     Returns:
@@ -86,8 +94,9 @@ def optiq(
         method=method,
         gtol=gtol,
         max_steps=max_steps_per_update,
-        bounds=bounds,
+        bounds=list(bounds) if isinstance(bounds, Iterator) else bounds,
         sparsity=sparsity,
+        has_aux=has_aux,
         max_hessian_bytes=max_hessian_bytes,
     )
 
@@ -95,8 +104,8 @@ def optiq(
         grad = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.result_type(leaf)), params)
         flat = Layout.of(grad).ravel(grad) if jax.tree.leaves(grad) else jnp.zeros(0)
         zero, unknown = jnp.int32(0), jnp.full((), jnp.inf, flat.dtype)
-        memory = Memory.blank(flat)
-        state = OptiQUpdateState(zero, unknown, grad, jnp.int32(Status.RUNNING), zero, memory)
+        blank = Memory.blank(flat), ChainState.blank(flat)
+        state = OptiQUpdateState(zero, unknown, grad, jnp.int32(Status.RUNNING), zero, *blank)
         return jax.tree.map(jnp.copy, state)  # Donation fails if two leaves share a buffer.
 
     def update(
@@ -109,7 +118,7 @@ def optiq(
         value_fn: Callable[..., Any] | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, OptiQUpdateState]:
-        del value, grad
+        del value
         if params is None or value_fn is None:
             missing = "params" if params is None else "value_fn"
             raise TypeError(f"optiq needs {missing}. Call it as {_USAGE}.")
@@ -117,8 +126,9 @@ def optiq(
             return updates, state
         params = inputs.as_start(jax.tree.map(jnp.asarray, params), "params")
         keywords = _accepted_by(value_fn, extra_args)
-        problem = problem_for(solver, lambda x, given: value_fn(x, **given), params, (keywords,))
-        return _update(problem, params, state)
+        fun = functools.partial(_call, value_fn)
+        problem = problem_for(solver, fun, params, (keywords,))
+        return _update(problem, params, state, *_incoming(updates, grad, problem.layout))
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
@@ -131,41 +141,170 @@ def _accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict
     return {name: value for name, value in keywords.items() if name in parameters}
 
 
-@compiled
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def _call(value_fn: Callable[..., Any], params: optax.Params, keywords: dict[str, Any]) -> Any:
+    try:
+        return value_fn(params, **keywords)
+    except (TypeError, AttributeError, IndexError, ValueError) as error:
+        if any(map(_is_masked, jax.tree.leaves(params, _is_masked))):
+            error.add_note(
+                "Inside optax.masked or optax.partition, optiq never sees the other parameters, so "
+                "value_fn gets MaskedNode in their place. To freeze them, use "
+                "optax.chain(optax.freeze(mask), optiq()). Otherwise let value_fn fill them in."
+            )
+        raise
+
+
+def _incoming(updates: Any, grad: Any, layout: Layout) -> tuple[Any, Any, tuple[bool, ...]]:
+    """The leaves of `updates` and `grad`, and which of them an earlier link may have changed."""
+    leaves, slots = jax.tree.leaves(updates), jax.tree.leaves(updates, _is_masked)
+    if tuple(map(jnp.shape, leaves)) != layout.shapes:
+        return None, None, ()
+    given = jax.tree.leaves(grad)
+    if len(given) == len(slots):  # `optax.masked` hides part of `updates`, but none of `grad`.
+        given = [leaf for leaf, slot in zip(given, slots, strict=True) if not _is_masked(slot)]
+    if tuple(map(jnp.shape, given)) != layout.shapes:
+        return leaves, None, (True,) * len(leaves)
+    touched = tuple(leaf is not own for leaf, own in zip(leaves, given, strict=True))
+    return (leaves, given, touched) if any(touched) else (None, None, ())
+
+
+@functools.partial(jax.jit, static_argnums=5)
 def _update(
-    problem: Problem, params: optax.Params, saved: OptiQUpdateState
+    problem: Problem,
+    params: optax.Params,
+    saved: OptiQUpdateState,
+    incoming: Any,
+    given: Any,
+    touched: tuple[bool, ...],
 ) -> tuple[optax.Updates, OptiQUpdateState]:
-    return cpu.arrange(
-        _advance, problem.objective.program, *lax.stop_gradient((problem, params, saved))
+    problem, params, saved, incoming, given = lax.stop_gradient(
+        (problem, params, saved, incoming, given)
     )
+    layout, eps, last = problem.layout, problem.eps, saved.chain
+    x = layout.ravel(params)
+    move, links = chain.observe(layout, last, x)
+    muted = waiting = jnp.zeros(x.size, bool)
+    if touched:
+        incoming = layout.ravel(incoming)
+        grad, sloped = _gradient(problem, x, saved, links, incoming, given)
+        muted, waiting = chain.mute(layout, links, incoming, sloped, touched)
+    held = muted | waiting | links.refused
+    same = jnp.all(held == last.held)
+    # A step that was aimed at a bound may have been rounded short of it.
+    short = move.followed & (last.seen > 0) & ~held & boxes.touches(problem.box, last.target)
+
+    solved = cpu.arrange(
+        _advance,
+        problem.objective.program,
+        _holding(problem, x, held),
+        jnp.where(short, last.target, x),
+        Point(x, saved.value, layout.ravel(saved.grad)),
+        jnp.where(same, last.verdict, Status.RUNNING.value),
+        select(last.verdict == Status.RUNNING.value, saved.memory, Memory.blank(x)),
+        saved.num_steps,
+    )
+    verdict, ended = solved.status, solved.status != Status.RUNNING.value
+    kept, links = chain.pursue(problem, links, move, x, held)
+    aim = select(~ended & (kept.value < solved.best.value), kept, solved.best)
+    step, sure = chain.insist(problem, links, move, x, aim)
+
+    penalised = NO
+    if touched:
+        excess = chain.added(incoming, grad, muted, eps)
+        # Two evaluations of a gradient differ by rounding, whose size takes a Hessian to judge.
+        penalised = jnp.any(excess > (solved.slack if given is None else 0))
+    # A later link may move the parameters on from the minimum, unless it has been seen not to.
+    trusted = move.followed & same & ((last.seen > 1) | (last.verdict == Status.CONVERGED.value))
+    converged = (verdict == Status.CONVERGED.value) & sure & trusted
+    pending = jnp.any(waiting) | ((verdict == Status.CONVERGED.value) & ~converged)
+    status = first_case(
+        (penalised | (converged & jnp.any(links.refused) & ~links.alive), Status.BAD_CHAIN),
+        (~move.followed & (links.setbacks >= chain.PATIENCE), Status.BAD_CHAIN),
+        (ended & ~pending, verdict),
+        otherwise=Status.RUNNING,
+    )
+    return layout.unravel(step), OptiQUpdateState(
+        count=optax.safe_increment(saved.count),
+        value=aim.value,
+        grad=layout.unravel(aim.grad),
+        status=status,
+        num_steps=solved.num_steps,
+        memory=solved.memory,
+        chain=links._replace(
+            seen=jnp.minimum(last.seen + 1, 2),
+            origin=x,
+            step=step,
+            target=aim.x,
+            verdict=jnp.where(penalised & (given is None), Status.RUNNING.value, verdict),
+            held=held,
+            muted=muted,
+            released=links.released | (ended & jnp.any(waiting)),
+        ),
+    )
+
+
+def _gradient(
+    problem: Problem,
+    x: Array,
+    saved: OptiQUpdateState,
+    links: ChainState,
+    incoming: Array,
+    given: Any,
+) -> tuple[Array, Array]:
+    """The gradient that went into the chain, and the entries in which it cannot have been zero."""
+    if given is not None:
+        grad = problem.layout.ravel(given)
+        return grad, grad != 0
+    # One from `optax.value_and_grad_from_state` may be that of another point or batch.
+    recycled = (saved.count > 0) & jnp.all(incoming == problem.layout.ravel(saved.grad))
+    grad = jnp.where(recycled, incoming, jax.grad(problem.objective)(boxes.project(problem.box, x)))
+    # An entry that steps have settled is rounding, which another evaluation may give as zero.
+    rounding = jnp.where(links.has_moved, problem.eps**0.5 * jnp.max(jnp.abs(grad)), 0)
+    return grad, jnp.abs(grad) > rounding
+
+
+def _holding(problem: Problem, x: Array, held: Array) -> Problem:
+    """The problem with equal bounds on the `held` variables."""
+    x, sides = boxes.project(problem.box, x), problem.box or boxes.OPEN
+    return dataclasses.replace(problem, box=boxes.Box(*(jnp.where(held, x, end) for end in sides)))
+
+
+class _Solved(NamedTuple):
+    """One step's outcome. A gradient within `slack` of zero may be that of the same minimum."""
+
+    best: Point
+    status: Array
+    num_steps: Array
+    memory: Memory
+    slack: Array
 
 
 def _advance(
-    problem: Problem, params: optax.Params, saved: OptiQUpdateState
-) -> tuple[optax.Updates, OptiQUpdateState]:
-    layout = problem.layout
-    x, grad = layout.ravel(params), layout.ravel(saved.grad)
-    ended = saved.status != Status.RUNNING
-    memory = select(ended, Memory.blank(x), saved.memory)
-    state = State.at(problem, x)._replace(memory=memory, num_steps=saved.num_steps)
+    problem: Problem, x: Array, last: Point, verdict: Array, memory: Memory, num_steps: Array
+) -> _Solved:
+    state = State.at(problem, x)._replace(memory=memory, num_steps=num_steps)
 
     def unchanged(state: State) -> Array:
         """Whether f is the one that ended, as far as its first evaluation shows."""
-        same = (state.point.value == saved.value) & jnp.all(state.point.grad == grad)
-        return ended & same & (state.num_grads == 1) & (state.num_hessians == 0)
+        same = (state.point.value == last.value) & jnp.all(state.point.grad == last.grad)
+        fresh = (state.num_grads == 1) & (state.num_hessians == 0)
+        return (verdict != Status.RUNNING.value) & same & fresh
 
-    limit = saved.num_steps + jnp.minimum(problem.max_steps, 2**30)
+    limit = num_steps + jnp.minimum(problem.max_steps, 2**30)
     state = loop.step(dataclasses.replace(problem, max_steps=limit), state, unchanged)
-    best = state.best
-    return layout.unravel(jnp.nan_to_num(best.x - x)), OptiQUpdateState(
-        count=optax.safe_increment(saved.count),
-        value=best.value,
-        grad=layout.unravel(best.grad),
-        status=first_case(
-            (unchanged(state), saved.status),
-            (state.status == Status.MAX_STEPS, Status.RUNNING),
-            otherwise=state.status,
-        ),
-        num_steps=state.num_steps,
-        memory=state.memory,
+    status = first_case(
+        (unchanged(state), verdict),
+        (state.status == Status.MAX_STEPS.value, Status.RUNNING),
+        otherwise=state.status,
     )
+    # Such a gradient would move x by √eps of its size, or lower f by its rounding.
+    best, curvature = state.best, state.curvature
+    slack = curvature.magnitude(jnp.abs(best.x)) + lax.sqrt(
+        jnp.abs(best.value * curvature.diagonal())
+    )
+    slack = jnp.where(state.status == Status.CONVERGED.value, problem.eps**0.5 * slack, jnp.inf)
+    return _Solved(best, status, state.num_steps, state.memory, slack)

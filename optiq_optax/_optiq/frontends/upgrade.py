@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiq_optax._optiq.core.state import Memory
+from optiq_optax._optiq.frontends.chain import ChainState
 from optiq_optax._optiq.rules.rule import FRESH
 
 # Up to this many variables, the default rule of the first format kept a radius, not a damping.
 _RADIUS_UP_TO = 4
+_STATUS = jax.tree_util.GetAttrKey("status")
 
 
 def upgrade_state(saved: Any, like: Any) -> Any:
@@ -32,12 +34,16 @@ def upgrade_state(saved: Any, like: Any) -> Any:
     """
 
     def restore(path: tuple, node: Any) -> Any:
-        found = saved
-        for depth in range(len(path)):
-            found = _child(found, path[: depth + 1])
+        if isinstance(node, ChainState):
+            owner = _children(_find(saved, path[:-1]))
+            if "chain" not in owner:  # The first format knew nothing of its chain.
+                verdict = _conform(_child(owner, (*path[:-1], _STATUS)), node.verdict, path)
+                return node._replace(verdict=jnp.copy(verdict))
+            return ChainState(**upgrade_state(owner["chain"], node._asdict()))
+        found = _find(saved, path)
         if not isinstance(node, Memory):
             return _conform(found, node, path)
-        fields = found._asdict() if hasattr(found, "_asdict") else dict(found)
+        fields = _children(found)
         if "span" in fields:
             fields |= {
                 "start": np.where(fields["origin"], fields["origin"], fields["span"]),
@@ -47,17 +53,29 @@ def upgrade_state(saved: Any, like: Any) -> Any:
             fields |= {"control": FRESH} if np.size(fields["span"]) <= _RADIUS_UP_TO else {}
         return Memory(**upgrade_state(fields, node._asdict()))
 
-    return jax.tree.map_with_path(restore, like, is_leaf=lambda node: isinstance(node, Memory))
+    return jax.tree.map_with_path(
+        restore, like, is_leaf=lambda node: isinstance(node, Memory | ChainState)
+    )
 
 
-def _child(node: Any, path: tuple) -> Any:
-    """What the last key of `path` names in `node`. Orbax may have turned the key into text."""
-    name = jax.tree_util.keystr(path[-1:], simple=True)
+def _find(node: Any, path: tuple) -> Any:
+    for depth in range(len(path)):
+        node = _child(node, path[: depth + 1])
+    return node
+
+
+def _children(node: Any) -> dict[str, Any]:
+    """By name. Orbax may have turned a key into text."""
     if hasattr(node, "_asdict"):
         node = node._asdict()
     elif isinstance(node, list | tuple):
         node = dict(enumerate(node))
-    children = {str(key): child for key, child in node.items()} if isinstance(node, Mapping) else {}
+    return {str(key): child for key, child in node.items()} if isinstance(node, Mapping) else {}
+
+
+def _child(node: Any, path: tuple) -> Any:
+    """What the last key of `path` names in `node`."""
+    name, children = jax.tree_util.keystr(path[-1:], simple=True), _children(node)
     if name not in children:
         raise ValueError(
             f"The saved state has no {jax.tree_util.keystr(path)}. Pass as `like` the same pytree "

@@ -45,8 +45,9 @@ def test_takes_the_steps_of_minimize_then_stays_put_until_the_batch_changes():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
 
-def test_stays_right_when_a_later_transformation_changes_the_step():
-    opt = optax.chain(oq.optiq(), optax.clip_by_global_norm(0.2), optax.scale(0.5))
+@pytest.mark.parametrize("clip", [optax.clip, optax.clip_by_global_norm])
+def test_stays_right_when_a_later_transformation_changes_the_step(clip):
+    opt = optax.chain(oq.optiq(), clip(0.2), optax.scale(0.5))
     _, path = scan(opt, jnp.ones(300))
     assert np.abs(np.diff(path)).max() <= 0.1 + 1e-12
     assert_allclose(path[-1], 1, rtol=1e-10)
@@ -64,6 +65,31 @@ def test_masked_and_eager():
         updates, state = opt.update(grad, state, params, value=value, grad=grad, value_fn=value_fn)
         params = optax.apply_updates(params, updates)
     assert_allclose([params["a"], params["b"][0]], [-1.2, 1.44])
+
+
+def test_a_value_fn_that_needs_the_masked_leaves_is_told_how_to_freeze_them():
+    opt = optax.selective_transform(oq.optiq(), freeze_mask={"a": True, "b": False})
+    with pytest.raises(TypeError, match=r"optax.chain\(optax.freeze\(mask\), optiq\(\)\)"):
+        opt.update(START, opt.init(START), START, value_fn=valley)
+
+
+def test_has_aux_and_bounds_that_apply_updates_would_round_past():
+    def fun(p):
+        terms = jnp.log(p["low"]) + p["low"] + jnp.log(-p["high"]).astype(float)
+        return terms.sum(), {"terms": terms}
+
+    rng = np.random.default_rng(0)
+    edge = (10.0 ** rng.uniform(-20, -1, 20)).astype("f4")
+    params = {"low": rng.uniform(0.5, 3, 20), "high": -rng.uniform(0.5, 3, 20).astype("f4")}
+    opt = oq.optiq(bounds=({"low": edge}, {"high": -edge}), has_aux=True)
+    state = opt.init(params)
+    for _ in range(30):
+        grad, _ = jax.grad(fun, has_aux=True)(params)
+        updates, state = opt.update(grad, state, params, grad=grad, value_fn=fun)
+        params = optax.apply_updates(params, updates)
+        assert (params["low"] >= edge).all() and (params["high"] <= -edge).all()
+    assert_array_equal([params["low"], -params["high"]], [edge, edge])
+    assert state.status == oq.Status.CONVERGED
 
 
 def test_nnx_optimizer_reaches_the_least_squares_fit():
