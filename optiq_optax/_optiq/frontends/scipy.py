@@ -1,6 +1,7 @@
 """`scipy_method`: the solver as a custom method of `scipy.optimize.minimize`."""
 
-import contextlib
+import dataclasses
+import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
 
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.frontends import driver, numpy_objective
 from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.minimize import OptiQ, problem_for
+from optiq_optax._optiq.frontends.numpy_objective import Functions
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.tracing.objective import Layout
 
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
 _SETTINGS = ("method", "sparsity", "max_hessian_bytes")
+_SCHEMES = (None, "2-point", "3-point", "cs")
 _STOPPED = {"status": 99, "success": False, "message": "`callback` raised `StopIteration`."}
 
 
@@ -38,17 +43,21 @@ def scipy_method(
     callback: Callable[..., Any] | None = None,
     tol: float | None = None,
     gtol: float | None = None,
-    maxiter: int | None = None,
+    maxiter: float | None = None,
     disp: bool = False,
     **options: Any,
 ) -> "OptimizeResult":
     """OptiQ for `scipy.optimize.minimize(fun, x0, method=scipy_method)`, always in float64.
 
-    With `jac`, and `hess` or `hessp`, the functions may be plain NumPy. Otherwise JAX
-    differentiates `fun`. `tol`, or the option `gtol`, is the `gtol` of `minimize`, and the option
-    `maxiter` is its `max_steps`. `disp` shows progress. `method`, `sparsity` and
-    `max_hessian_bytes` are options too. The result's `status` is a `Status` code, or 99 if
-    `callback` stopped the solve.
+    Derivatives that are not given come from JAX if it can trace `fun`, and otherwise from finite
+    differences. A sparse `hess` is factored as such. `tol`, or the option `gtol`, is the `gtol` of
+    `minimize`, and the option `maxiter` is its `max_steps`. `disp` shows progress. `method`,
+    `sparsity` and `max_hessian_bytes` are options too.
+
+    Returns:
+        An `OptimizeResult`. Its `status` is a `Status` code, or 99 if `callback` stopped the
+        solve. `hess_inv` inverts `hess` in the variables that no bound holds, and is 0 in the
+        others. It is a `LinearOperator` if `hess` is sparse.
 
     Examples:
         >>> import scipy.optimize as so
@@ -66,11 +75,14 @@ def scipy_method(
     if unknown := [name for name in options if name not in _SETTINGS]:
         message = f"Unknown solver options: {', '.join(unknown)}"
         warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=3)
-    x0 = np.asarray(x0, float)
+    if not (callable(hess) or hess in _SCHEMES or hasattr(hess, "update")):
+        raise ValueError(f"hess must be a function or one of {_SCHEMES}, not {hess!r}.")
+    x0, args = np.asarray(x0, float), tuple(args)
+    lower, upper = box = _as_box(bounds, x0)
     solver = OptiQ(
         gtol=tol if gtol is None else gtol,
-        max_steps=1000 if maxiter is None else maxiter,
-        bounds=_as_pair(bounds, x0.size),
+        max_steps=1000 if maxiter is None else min(maxiter, 2**30),
+        bounds=None if bounds is None else box,
         progress=bool(disp),
         **{name: options[name] for name in _SETTINGS if name in options},
     )
@@ -82,41 +94,118 @@ def scipy_method(
         else:
             callback(x)
 
-    observer = None if callback is None else report
-    if getattr(jac, "__self__", None) is fun:
-        # For jac=True SciPy wraps the function in a cache, which cannot hold traced values.
-        pair: Any = fun.fun  # type: ignore[attr-defined]
-        traced = (lambda *inputs: pair(*inputs)[0]), (lambda *inputs: pair(*inputs)[1])
-    else:
-        traced = fun, jac
-
-    def hessian(x: Any, *args: Any) -> Any:
-        return hess(x, *args) if callable(hess) else [hessp(x, e, *args) for e in np.eye(x.size)]
-
-    supplied = callable(jac) and (callable(hess) or callable(hessp))
-    in_jax = _supplied_in_jax(*traced, hessian, args)
-    with jax.enable_x64(), contextlib.ExitStack() as stack:
-        if not supplied:
-            objective, data = _explained(traced[0]), args
-        elif _uses_jax([fun, jac, hessian], solver, x0, args) and _traces(in_jax, x0):
-            objective, data = in_jax, (0.0,)
+    observer, x0 = None if callback is None else report, np.clip(x0, lower, upper)
+    given = {"fun": fun, "jac": jac, "hess": hess, "hessp": hessp}
+    functions = Functions(given, args, box, solver.sparsity is not None)
+    with jax.enable_x64():
+        objective = _in_jax(functions, x0, solver)
+        if objective is None:
+            result, stopped = _solve_on_host(solver, functions, x0, observer)
         else:
-            handle = numpy_objective.opened(args, fun=fun, jac=jac, hess=hessian)
-            objective, data = numpy_objective.on_host, (stack.enter_context(handle),)
-        result, stopped = _solve(solver, objective, x0, data, observer)
+            result, stopped = _solve(solver, objective[0], x0, objective[1], observer)
 
+    x, grad, matrix = np.array(result.x), np.array(result.grad), result.hessian
+    if isinstance(matrix, np.ndarray):
+        matrix = matrix.copy()
+    else:
+        matrix = scipy.sparse.csr_array((matrix.data, tuple(matrix.indices.T)), matrix.shape)
+    held = ((x == lower) & (grad > 0)) | ((x == upper) & (grad < 0)) | (lower == upper)
+    calls = functions.calls if objective is None else {}
     outcome = {"status": int(result.status), "success": bool(result.success)}
     return scipy.optimize.OptimizeResult(
-        x=np.array(result.x),
+        x=x,
         fun=float(result.value),
-        jac=np.array(result.grad),
-        hess=np.array(result.hessian) if solver.sparsity is None else _as_scipy(result.hessian),
+        jac=grad,
+        hess=matrix,
+        hess_inv=_inverse(matrix, ~held),
         nit=int(result.num_steps),
-        nfev=int(result.num_grads) + supplied,
-        njev=int(result.num_grads) + supplied,
-        nhev=int(result.num_hessians) + supplied,
+        nfev=calls.get("fun", int(result.num_grads)),
+        njev=calls.get("jac", int(result.num_grads)),
+        nhev=calls.get("hess", int(result.num_hessians)),
         **(_STOPPED if stopped else {**outcome, "message": result.message}),
     )
+
+
+def _as_box(bounds: Any, x0: np.ndarray) -> tuple[Any, Any]:
+    """To SciPy a sequence is always a (min, max) pair for each variable."""
+    if bounds is not None and not hasattr(bounds, "lb"):
+        pairs = list(bounds)
+        if len(pairs) not in (1, x0.size) or any(np.size(pair) != 2 for pair in pairs):
+            raise ValueError(f"bounds must be a Bounds object, or {x0.size} pairs (min, max).")
+        ends = np.array([np.ravel(pair) for pair in pairs], object).T
+        bounds = tuple(np.where(np.equal(ends, None), [[-np.inf], [np.inf]], ends).astype(float))  # type: ignore[call-overload]
+    box = as_box((None, None) if bounds is None else bounds, Layout.of(x0))
+    assert box is not None
+    return box.lower, box.upper
+
+
+def _in_jax(functions: Functions, x0: np.ndarray, solver: OptiQ) -> tuple[Any, tuple] | None:
+    """The objective and its data, unless the functions are better run as NumPy code.
+
+    JAX code is better traced: in a callback it can deadlock.
+    """
+    given, args = dict(functions.given), functions.args
+    if "jac" in given:
+        functions.value(x0), functions.grad(x0)
+        if "hess" in given or "hessp" in given:
+            functions.product(x0, np.ones(x0.size))
+        if not functions.uses_jax and not isinstance(solver.sparsity, str):
+            return None
+    if type(given["fun"]).__name__ == "MemoizeJac":
+        # For jac=True SciPy wraps the function in a cache, which cannot hold traced values.
+        pair = given["fun"].fun
+        given |= {"fun": lambda *inputs: pair(*inputs)[0], "jac": lambda *inputs: pair(*inputs)[1]}
+
+    def shaped(name: str, rank: int) -> Callable[..., jax.Array]:
+        def call(x: jax.Array, _: Any, *others: jax.Array) -> jax.Array:
+            return jnp.asarray(given[name](x, *others, *args), x.dtype).reshape(x.shape * rank)
+
+        return call
+
+    def product(x: jax.Array, data: Any, move: jax.Array) -> jax.Array:
+        if "hess" in given:
+            return shaped("hess", 2)(x, data) @ move
+        return shaped("hessp", 1)(x, data, move)
+
+    objective, data = (lambda x, *args: jnp.squeeze(given["fun"](x, *args))), args
+    if "jac" in given and ("hess" in given or "hessp" in given):
+        objective = numpy_objective.with_derivatives(shaped("fun", 0), shaped("jac", 1), product)
+        data = (0.0,)
+    try:
+        jax.eval_shape(jax.hessian(lambda x: objective(x, *data)), x0)
+    except Exception:  # NumPy code fails on a tracer in many ways. A real fault will come again.
+        return None
+    return objective, data
+
+
+def _solve_on_host(
+    solver: OptiQ, functions: Functions, x: np.ndarray, report: Callable[..., None] | None
+) -> tuple[Result, bool]:
+    """A sparse `hess` gives the pattern. If entries appear later, the solve goes on with them."""
+    if isinstance(solver.sparsity, str):
+        raise ValueError("JAX cannot trace fun to detect its sparsity. Pass the pattern itself.")
+    follows = (
+        solver.sparsity is None
+        and solver.method != "sequential"
+        and "hess" in functions.given
+        and scipy.sparse.issparse(functions.hessian(x))
+        and importlib.util.find_spec("qdldl") is not None
+    )
+    if follows:
+        solver = dataclasses.replace(solver, sparsity=functions.pattern)
+    objective = numpy_objective.dense if solver.sparsity is None else numpy_objective.by_products
+    steps = 0
+    while True:
+        with numpy_objective.opened(functions) as handle:
+            result, stopped = _solve(solver, objective, x, (handle,), report)
+        x, steps = result.x, steps + result.num_steps
+        if not follows or stopped or result.status != Status.BAD_SPARSITY:
+            break
+        if functions.pattern.nnz == solver.sparsity.nnz:
+            break
+        left = solver.max_steps - int(result.num_steps)
+        solver = dataclasses.replace(solver, sparsity=functions.pattern, max_steps=left)
+    return result._replace(num_steps=steps), stopped
 
 
 def _solve(
@@ -126,7 +215,7 @@ def _solve(
     if report is None:
         return jax.device_get(solver.run(fun, x0, args)), False
     problem = problem_for(solver, fun, x0, args)
-    state, last = State.at(problem, x0, np), _projected(solver, x0)
+    state, last = State.at(problem, x0, np), x0
     try:
         while state.status == Status.RUNNING:
             state = driver.step(problem, state)
@@ -138,58 +227,32 @@ def _solve(
     return jax.device_get(driver.conclude(problem, state)), False
 
 
-def _projected(solver: OptiQ, x0: np.ndarray) -> np.ndarray:
-    box = as_box(solver.bounds, Layout.of(x0))
-    return x0 if box is None else np.clip(x0, *box)
-
-
-def _uses_jax(functions: list[Any], solver: OptiQ, x0: np.ndarray, args: tuple) -> bool:
-    """Call each function once. JAX code is better traced: in a callback it can deadlock."""
-    outputs = [function(_projected(solver, x0).copy(), *args) for function in functions]
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(outputs))
-
-
-def _traces(objective: Callable[..., jax.Array], x0: np.ndarray) -> bool:
-    """It will not if the functions mix NumPy with JAX."""
+def _inverse(matrix: Any, free: np.ndarray) -> Any:
+    """The inverse of the `free` block, with zeros around it. NaN if the block is singular."""
+    if scipy.sparse.issparse(matrix):
+        return _SparseInverse(matrix, free)
+    inverse, block = np.zeros_like(matrix), np.ix_(free, free)
     try:
-        jax.eval_shape(jax.hessian(objective), x0, 0.0)
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
-        return False
-    return True
+        inverse[block] = np.linalg.inv(matrix[block])
+    except np.linalg.LinAlgError:
+        inverse[block] = np.nan
+    return inverse
 
 
-def _supplied_in_jax(fun: Any, jac: Any, hess: Any, args: tuple) -> Callable[..., jax.Array]:
-    def shaped(function: Any, rank: int) -> Callable[..., jax.Array]:
-        return lambda x, _: jnp.asarray(function(x, *args), x.dtype).reshape(x.shape * rank)
+class _SparseInverse(scipy.sparse.linalg.LinearOperator):
+    """Like the `hess_inv` of L-BFGS-B, an operator with `todense`. Each product is a solve."""
 
-    return numpy_objective.with_derivatives(shaped(fun, 0), shaped(jac, 1), shaped(hess, 2))
+    def __init__(self, matrix: Any, free: np.ndarray) -> None:
+        super().__init__(float, matrix.shape)
+        self.block, self.free = matrix[free][:, free].tocsc(), free
 
+    def _matmat(self, columns: np.ndarray) -> np.ndarray:
+        solved, rhs = np.zeros(columns.shape), columns[self.free]
+        solved[self.free] = scipy.sparse.linalg.spsolve(self.block, rhs).reshape(rhs.shape)
+        return solved
 
-def _explained(fun: Any) -> Callable[..., jax.Array]:
-    def value(x: jax.Array, *args: Any) -> jax.Array:
-        try:
-            return jnp.squeeze(fun(x, *args))
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            error.add_note(
-                "JAX cannot differentiate fun. Use jax.numpy, or pass both jac and hess."
-            )
-            raise
+    def _adjoint(self) -> "_SparseInverse":
+        return self
 
-    return value
-
-
-def _as_pair(bounds: Any, n: int) -> tuple[Any, Any] | None:
-    """From a `Bounds` object or a (min, max) pair for each variable."""
-    if bounds is None:
-        return None
-    if hasattr(bounds, "lb"):
-        return bounds.lb, bounds.ub
-    if np.shape(bounds) not in ((n, 2), (1, 2)):
-        raise ValueError(f"bounds must be a Bounds object, or {n} pairs (min, max).")
-    return [low for low, _ in bounds], [high for _, high in bounds]
-
-
-def _as_scipy(matrix: Any) -> Any:
-    import scipy.sparse
-
-    return scipy.sparse.csr_array((matrix.data, tuple(matrix.indices.T)), matrix.shape)
+    def todense(self) -> np.ndarray:
+        return self._matmat(np.eye(self.shape[0]))
