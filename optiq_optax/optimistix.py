@@ -12,11 +12,13 @@ from optiq_optax._optiq.core import loop
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.sparsity import read
 from optiq_optax._optiq.extras import require
 from optiq_optax._optiq.frontends import driver, implicit
 from optiq_optax._optiq.frontends.minimize import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
 
 optimistix: Any = require("optimistix", "optimistix")
+eqx: Any = require("equinox", "optimistix")
 
 __all__ = ["OptiQMinimiser"]
 
@@ -33,12 +35,52 @@ _FAILURES = {
 }
 
 
+def _analysed(sparsity: Any) -> Any:
+    """optimistix traces the solver's arrays and hashes the rest, which only a `Sparsity` survives."""
+    return sparsity if sparsity is None or isinstance(sparsity, str) else read(sparsity)
+
+
+def _minimiser(problem: Problem, state: State) -> Array:
+    """The best point, with the derivative that the implicit function theorem gives it."""
+    final = loop.with_final_hessian(*lax.stop_gradient((problem, state)))
+    return implicit.differentiable(problem, final)[0].x
+
+
+@eqx.filter_custom_vjp
+def _iterate(problem: Problem, state: State) -> Array:
+    """The same for any iterate, since a wrapper such as `BestSoFarMinimiser` may return one."""
+    return state.best.x
+
+
+@_iterate.def_fwd
+def _iterate_fwd(varies: Any, problem: Problem, state: State) -> tuple[Array, None]:
+    return state.best.x, None
+
+
+@_iterate.def_bwd
+def _iterate_bwd(_: None, cotangent: Any, varies: Any, problem: Problem, state: State) -> Any:
+    data, rest = eqx.partition(problem, varies)
+    running = state.status == Status.RUNNING.value
+    state = state._replace(status=jnp.where(running, Status.CONVERGED.value, state.status))
+
+    def pull_back() -> Any:
+        return jax.vjp(lambda data: _minimiser(eqx.combine(data, rest), state), data)[1](cotangent)
+
+    def nothing() -> Any:
+        return (jax.tree.map(jnp.zeros_like, data),)
+
+    # An iterate that is not returned must cost no Hessian, and its derivative may be NaN.
+    return (nothing() if cotangent is None else lax.cond(cotangent.any(), pull_back, nothing))[0]
+
+
 class OptiQMinimiser(optimistix.AbstractMinimiser):
     """OptiQ for `optimistix.minimise`. Each of its steps is one accepted step of `minimize`.
 
     It stops at a checked minimum once no entry of the Newton step exceeds `atol + rtol * |y|`, or
     where `minimize` would stop if that comes first. `solution.stats["status"]` holds the `Status`.
-    Every adjoint gives the implicit derivative.
+    Every adjoint gives the implicit derivative. The default one solves with a dense matrix of its
+    own, so with `sparsity` pass `adjoint=optimistix.RecursiveCheckpointAdjoint()`, which uses the
+    solver's sparse factor.
 
     Attributes:
         rtol, atol: The tolerances on the Newton step.
@@ -57,7 +99,7 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
     rtol: float
     atol: float
     method: Method = "auto"
-    sparsity: Any = None
+    sparsity: Any = eqx.field(default=None, converter=_analysed)
     max_hessian_bytes: float = MAX_HESSIAN_BYTES
 
     @property
@@ -85,7 +127,7 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
     ) -> tuple[Any, State, Any]:
         problem = self._problem(fn, y, args, state.num_steps)
         state = driver.step(problem, state)
-        return problem.layout.unravel(state.best.x), state, fn(y, args)[1]
+        return problem.layout.unravel(_iterate(problem, state)), state, fn(y, args)[1]
 
     def terminate(
         self, fn: Any, y: Any, args: Any, options: Any, state: State, tags: Any
@@ -106,9 +148,7 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
         tags: Any,
         result: Any,
     ) -> tuple[Any, Any, dict[str, Array]]:
-        # The steps have no derivative, so an adjoint that goes back through them finds it here.
         problem = self._problem(fn, y, args)
-        final = loop.with_final_hessian(*lax.stop_gradient((problem, state)))
-        y = problem.layout.unravel(implicit.differentiable(problem, final)[0].x)
+        y = problem.layout.unravel(_minimiser(problem, state))
         stats = {name: getattr(state, name) for name in ("status", "num_hessians", "num_grads")}
         return y, fn(y, args)[1], stats

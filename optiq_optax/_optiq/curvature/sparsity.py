@@ -55,9 +55,13 @@ class Sparsity:
 
 def as_sparsity(pattern: Any, objective: Objective) -> Sparsity:
     """Analyse whatever was passed as `sparsity`."""
-    n = objective.program.layout.size
     if isinstance(pattern, str) and pattern == "auto":
         return detect(objective)
+    return read(pattern, objective.program.layout.size)
+
+
+def read(pattern: Any, n: int | None = None) -> Sparsity:
+    """Analyse a pattern that is given as a matrix, for `n` variables if that is known."""
     if isinstance(pattern, list):
         pattern = np.asarray(pattern)
     if not hasattr(pattern, "shape"):
@@ -65,6 +69,7 @@ def as_sparsity(pattern: Any, objective: Objective) -> Sparsity:
             "sparsity must be a SciPy or BCOO matrix, the result of hessian_sparsity, or "
             f"'auto', not {pattern!r}."
         )
+    n = pattern.shape[0] if n is None else n
     if pattern.shape != (n, n):
         raise ValueError(f"sparsity has shape {pattern.shape}, but x0 has {n} variables.")
     if isinstance(pattern, Sparsity):

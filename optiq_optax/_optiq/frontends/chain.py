@@ -162,9 +162,9 @@ def pursue(
     def compare() -> tuple[Point, Array, Array]:
         # All on today's f, which may be that of another batch.
         points = bounds.project(problem.box, jnp.stack([target, x, chain.lowest]))
-        values, grads = lax.map(jax.value_and_grad(problem.objective), points)
+        values, grads = lax.map(problem.objective.value_and_grad, points)
         record = (values[1] < values[2]) | ~lax.is_finite(values[2])
-        setbacks = jnp.where(record, 0, jnp.minimum(chain.setbacks + ~nearer, PATIENCE))
+        setbacks = jnp.where(record, 0, jnp.minimum(chain.setbacks + jnp.int32(~nearer), PATIENCE))
         kept = select(nearer, problem.point(points[0], values[0], grads[0]), unknown)
         return kept, jnp.where(record, x, chain.lowest), setbacks
 

@@ -81,6 +81,7 @@ class _Slopes:
         error = (sum(sizes[half:]) + _ROUNDING * np.abs(own).max()) / signal
         # The last difference shows the rounding of f, unless it is large enough to be real.
         noise = 2 * np.spacing(np.abs(own).min()) + min(sizes[-1], _NOISIEST * signal)
+        noise += sizes[1] * np.spacing(abs(x[i])) / step  # And x itself is rounded.
         return _Line(step, slope, noise / step, np.inf if np.isnan(error) else error)
 
 

@@ -21,6 +21,7 @@ from optiq_optax._optiq.frontends import chain, inputs
 from optiq_optax._optiq.frontends.chain import ChainState
 from optiq_optax._optiq.frontends.minimize import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
 from optiq_optax._optiq.tracing import cpu
+from optiq_optax._optiq.tracing.cache import compiled
 from optiq_optax._optiq.tracing.objective import Layout
 
 _USAGE = "opt.update(grad, state, params, value=value, grad=grad, value_fn=fun)"
@@ -172,7 +173,7 @@ def _incoming(updates: Any, grad: Any, layout: Layout) -> tuple[Any, Any, tuple[
     return (leaves, given, touched) if any(touched) else (None, None, ())
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(compiled, static_argnums=5)
 def _update(
     problem: Problem,
     params: optax.Params,
@@ -261,7 +262,7 @@ def _gradient(
         return grad, grad != 0
     # One from `optax.value_and_grad_from_state` may be that of another point or batch.
     recycled = (saved.count > 0) & jnp.all(incoming == problem.layout.ravel(saved.grad))
-    grad = jnp.where(recycled, incoming, jax.grad(problem.objective)(boxes.project(problem.box, x)))
+    grad = jnp.where(recycled, incoming, problem.objective.grad(boxes.project(problem.box, x)))
     # An entry that steps have settled is rounding, which another evaluation may give as zero.
     rounding = jnp.where(links.has_moved, problem.eps**0.5 * jnp.max(jnp.abs(grad)), 0)
     return grad, jnp.abs(grad) > rounding

@@ -20,7 +20,7 @@ from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.minimize import OptiQ, problem_for
 from optiq_optax._optiq.frontends.numpy_objective import Functions
 from optiq_optax._optiq.frontends.result import Result
-from optiq_optax._optiq.tracing.objective import Layout
+from optiq_optax._optiq.tracing.objective import Layout, trace
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -132,8 +132,11 @@ def _as_box(bounds: Any, x0: np.ndarray) -> tuple[Any, Any]:
         pairs = list(bounds)
         if len(pairs) not in (1, x0.size) or any(np.size(pair) != 2 for pair in pairs):
             raise ValueError(f"bounds must be a Bounds object, or {x0.size} pairs (min, max).")
-        ends = np.array([np.ravel(pair) for pair in pairs], object).T
-        bounds = tuple(np.where(np.equal(ends, None), [[-np.inf], [np.inf]], ends).astype(float))  # type: ignore[call-overload]
+        lower, upper = zip(*(np.ravel(pair) for pair in pairs), strict=True)
+        bounds = (
+            np.array([-np.inf if end is None else end for end in lower], float),
+            np.array([np.inf if end is None else end for end in upper], float),
+        )
     box = as_box((None, None) if bounds is None else bounds, Layout.of(x0))
     assert box is not None
     return box.lower, box.upper
@@ -167,15 +170,18 @@ def _in_jax(functions: Functions, x0: np.ndarray, solver: OptiQ) -> tuple[Any, t
             return shaped("hess", 2)(x, data) @ move
         return shaped("hessp", 1)(x, data, move)
 
-    objective, data = (lambda x, *args: jnp.squeeze(given["fun"](x, *args))), args
-    if "jac" in given and ("hess" in given or "hessp" in given):
-        objective = numpy_objective.with_derivatives(shaped("fun", 0), shaped("jac", 1), product)
-        data = (0.0,)
+    def value(x: jax.Array, *args: Any) -> jax.Array:
+        return jnp.squeeze(given["fun"](x, *args))
+
     try:
-        jax.eval_shape(jax.hessian(lambda x: objective(x, *data)), x0)
+        if "jac" in given and ("hess" in given or "hessp" in given):
+            whole = numpy_objective.with_derivatives(shaped("fun", 0), shaped("jac", 1), product)
+            jax.eval_shape(jax.hessian(whole), x0, 0.0)
+            return whole, (0.0,)
+        trace(value, x0, args, has_aux=False)
+        return value, args
     except Exception:  # NumPy code fails on a tracer in many ways. A real fault will come again.
         return None
-    return objective, data
 
 
 def _solve_on_host(

@@ -1,7 +1,11 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optimistix as optx
 import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 
 import optiq_optax as oq
@@ -60,3 +64,35 @@ def test_adjoints(adjoint):
         ).value[1]
 
     assert_allclose(jax.jit(jax.grad(height))(jnp.array(1.5)), 3)
+
+
+@pytest.mark.slow
+def test_the_best_iterate_has_the_derivative_though_earlier_ones_are_not_minima():
+    def fit(centre):
+        fn = lambda y, centre: (jnp.log1p((y - centre**2) ** 2), 2 * y)  # Concave far out.
+        solver = optx.BestSoFarMinimiser(OptiQMinimiser(1e-10, 1e-10))
+        adjoint = optx.RecursiveCheckpointAdjoint()
+        solution = optx.minimise(fn, solver, -50.0, centre, has_aux=True, adjoint=adjoint)
+        return solution.value + solution.aux
+
+    assert_allclose(jax.jit(jax.grad(fit))(1.5), 9, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_every_form_of_sparsity_and_a_derivative_with_no_dense_matrix():
+    n = 3000
+    matrix = scipy.sparse.diags_array([-1.0, 3, -1], offsets=[-1, 0, 1], shape=(n, n)).tocsr()
+    fn = lambda y, pull: 1.5 * y @ y - y[1:] @ y[:-1] - pull @ y
+    pull = np.random.default_rng(0).normal(size=n)
+    expected = scipy.sparse.linalg.spsolve(matrix, pull)
+    adjoint = optx.RecursiveCheckpointAdjoint()
+
+    def solve(data, sparsity=matrix):
+        solver = OptiQMinimiser(1e-10, 1e-10, sparsity=sparsity)
+        return optx.minimise(fn, solver, jnp.zeros(n), data, adjoint=adjoint).value
+
+    for sparsity in (matrix, scipy.sparse.coo_matrix(matrix), BCOO.from_scipy_sparse(matrix)):
+        assert_allclose(solve(pull, sparsity), expected, atol=1e-10)
+    derivative = jax.jit(jax.grad(lambda data: solve(data) @ pull)).lower(pull)
+    assert f"{n}x{n}" not in derivative.as_text()
+    assert_allclose(derivative.compile()(pull), expected, atol=1e-10)
