@@ -36,7 +36,7 @@ _FAILURES = {
 
 
 def _analysed(sparsity: Any) -> Any:
-    """optimistix traces the solver's arrays and hashes the rest, which only a `Sparsity` survives."""
+    """optimistix traces a solver's arrays and hashes the rest. Only a `Sparsity` survives that."""
     return sparsity if sparsity is None or isinstance(sparsity, str) else read(sparsity)
 
 

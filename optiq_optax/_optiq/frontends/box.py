@@ -75,7 +75,8 @@ def _means_pairs(bounds: Any, items: list[Any], indices: Any) -> bool:
         if np.array_equal(ends, ends.T, equal_nan=True):  # Both readings give the same box.
             return False
         # A reading is out if it is crossed, or does nothing but fix variables.
-        sides_fix, pairs_fix = np.array_equal(*ends, equal_nan=True), np.array_equal(*ends.T)
+        sides_fix = np.array_equal(ends[0], ends[1], equal_nan=True)
+        pairs_fix = np.array_equal(*ends.T)
         if (as_sides and not sides_fix) or (as_pairs and not pairs_fix):
             return as_pairs
         sides_out = sides_fix or np.greater(*ends).any()

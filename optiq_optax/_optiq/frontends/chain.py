@@ -161,7 +161,7 @@ def pursue(
 
     def compare() -> tuple[Point, Array, Array]:
         # All on today's f, which may be that of another batch.
-        points = bounds.project(problem.box, jnp.stack([target, x, chain.lowest]))
+        points = jnp.stack([bounds.project(problem.box, at) for at in (target, x, chain.lowest)])
         values, grads = lax.map(problem.objective.value_and_grad, points)
         record = (values[1] < values[2]) | ~lax.is_finite(values[2])
         setbacks = jnp.where(record, 0, jnp.minimum(chain.setbacks + jnp.int32(~nearer), PATIENCE))

@@ -200,7 +200,7 @@ def _solve_on_host(
     if follows:
         solver = dataclasses.replace(solver, sparsity=functions.pattern)
     objective = numpy_objective.dense if solver.sparsity is None else numpy_objective.by_products
-    steps = 0
+    steps: Any = 0
     while True:
         with numpy_objective.opened(functions) as handle:
             result, stopped = _solve(solver, objective, x, (handle,), report)

@@ -128,3 +128,22 @@ def test_a_missing_value_fn_shows_the_right_call():
         opt.update(START, opt.init(START), START)
     with pytest.raises(TypeError, match="needs params"):
         opt.update(START, opt.init(START), value_fn=valley)
+
+
+@pytest.mark.slow
+def test_a_chain_on_a_forward_mode_objective_under_strict_promotion():
+    def fun(a):
+        far = lambda root: jnp.abs(root * root - a) > 1e-12
+        return (jax.lax.while_loop(far, lambda root: (root + a / root) / 2, a) - 2) ** 2
+
+    opt = optax.chain(oq.optiq(bounds=(1, 9)), optax.scale(0.5))
+
+    def step(carry, _):
+        updates, state = opt.update(jax.jacfwd(fun)(carry[0]), *carry[::-1], value_fn=fun)
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    start = jnp.float64(3)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        (params, state), _ = jax.lax.scan(step, (start, opt.init(start)), length=80)
+    assert_allclose(params, 4)
+    assert state[0].status == oq.Status.CONVERGED

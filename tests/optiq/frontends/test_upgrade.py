@@ -57,6 +57,12 @@ def test_the_released_state_resumes(released, tmp_path):
     assert_allclose(params["a"], 1)
 
 
+def test_a_released_state_that_had_ended_keeps_its_verdict(released):
+    released[1]["status"] = np.int32(oq.Status.STALLED)
+    state = oq.upgrade_state(released[1], oq.optiq().init(PARAMS))
+    assert state.status == state.chain.verdict == oq.Status.STALLED
+
+
 def test_it_is_found_inside_a_chain(released):
     like = optax.chain(oq.optiq(), optax.scale(1.0), optax.trace(0.5)).init(PARAMS)
     upgraded = oq.upgrade_state([released[1], None, {"trace": released[0]}], like)
