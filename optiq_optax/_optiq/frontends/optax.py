@@ -196,7 +196,9 @@ def _update(
     held = muted | waiting | links.refused
     same = jnp.all(held == last.held)
     # A step that was aimed at a bound may have been rounded short of it.
-    short = move.followed & (last.seen > 0) & ~held & boxes.touches(problem.box, last.target)
+    lower, upper = problem.box or boxes.OPEN
+    on_bound = (last.target == lower) | (last.target == upper)
+    short = move.followed & (last.seen > 0) & ~held & on_bound
 
     solved = cpu.arrange(
         _advance,
