@@ -74,8 +74,8 @@ def step_to(problem: Problem, x: Array, target: Array) -> Array:
 
     def within(x: Array, target: Array, lower: Array, upper: Array) -> Array:
         step = jnp.nan_to_num(jnp.clip(target, lower, upper) - x)
-        step = jnp.where(x + step < lower, jnp.nextafter(step, jnp.inf), step)
-        return jnp.where(x + step > upper, jnp.nextafter(step, -jnp.inf), step)
+        ulp = float(jnp.finfo(x.dtype).eps) * jnp.abs(step)
+        return step + jnp.where(x + step < lower, ulp, jnp.where(x + step > upper, -ulp, 0))
 
     return layout.ravel(jax.tree.map(within, *map(layout.unravel, (x, target, *problem.box))))
 

@@ -173,6 +173,16 @@ def _incoming(updates: Any, grad: Any, layout: Layout) -> tuple[Any, Any, tuple[
     return (leaves, given, touched) if any(touched) else (None, None, ())
 
 
+class _Solved(NamedTuple):
+    """One step's outcome. A gradient within `slack` of zero may be that of the same minimum."""
+
+    best: Point
+    status: Array
+    num_steps: Array
+    memory: Memory
+    slack: Array
+
+
 @functools.partial(compiled, static_argnums=5)
 def _update(
     problem: Problem,
@@ -182,47 +192,77 @@ def _update(
     given: Any,
     touched: tuple[bool, ...],
 ) -> tuple[optax.Updates, OptiQUpdateState]:
-    problem, params, saved, incoming, given = lax.stop_gradient(
-        (problem, params, saved, incoming, given)
-    )
-    layout, eps, last = problem.layout, problem.eps, saved.chain
+    data = lax.stop_gradient((problem, params, saved, incoming, given))
+    return cpu.arrange(functools.partial(_step, touched), problem.objective.program, *data)
+
+
+def _step(
+    touched: tuple[bool, ...],
+    problem: Problem,
+    params: optax.Params,
+    saved: OptiQUpdateState,
+    incoming: Any,
+    given: Any,
+) -> tuple[optax.Updates, OptiQUpdateState]:
+    layout, last = problem.layout, saved.chain
     x = layout.ravel(params)
-    move, links = chain.observe(layout, last, x)
+    move, links = cpu.kernel(functools.partial(chain.observe, layout), last, x)
     muted = waiting = jnp.zeros(x.size, bool)
+    excess = None
     if touched:
         incoming = layout.ravel(incoming)
         grad, sloped = _gradient(problem, x, saved, links, incoming, given)
-        muted, waiting = chain.mute(layout, links, incoming, sloped, touched)
+        mute = functools.partial(chain.mute, layout, touched=touched)
+        muted, waiting = cpu.kernel(mute, links, incoming, sloped)
+        excess = chain.added(incoming, grad, muted, problem.eps)
     held = muted | waiting | links.refused
-    same = jnp.all(held == last.held)
+
     # A step that was aimed at a bound may have been rounded short of it.
     lower, upper = problem.box or boxes.OPEN
     on_bound = (last.target == lower) | (last.target == upper)
-    short = move.followed & (last.seen > 0) & ~held & on_bound
-
-    solved = cpu.arrange(
-        _advance,
-        problem.objective.program,
+    solved = _advance(
         _holding(problem, x, held),
-        jnp.where(short, last.target, x),
+        jnp.where(move.followed & (last.seen > 0) & ~held & on_bound, last.target, x),
         Point(x, saved.value, layout.ravel(saved.grad)),
-        jnp.where(same, last.verdict, Status.RUNNING.value),
+        jnp.where(jnp.all(held == last.held), last.verdict, Status.RUNNING.value),
         select(last.verdict == Status.RUNNING.value, saved.memory, Memory.blank(x)),
         saved.num_steps,
     )
-    verdict, ended = solved.status, solved.status != Status.RUNNING.value
     kept, links = chain.pursue(problem, links, move, x, held)
-    aim = select(~ended & (kept.value < solved.best.value), kept, solved.best)
-    step, sure = chain.insist(problem, links, move, x, aim)
-
     penalised = NO
-    if touched:
-        excess = chain.added(incoming, grad, muted, eps)
+    if excess is not None:
         # Two evaluations of a gradient differ by rounding, whose size takes a Hessian to judge.
         penalised = jnp.any(excess > (solved.slack if given is None else 0))
+        if given is None:  # So the next update must take one again.
+            solved = solved._replace(
+                status=jnp.where(penalised, Status.RUNNING.value, solved.status)
+            )
+    step, aim, status, links = cpu.kernel(
+        _conclude, problem, x, solved, kept, move, links._replace(muted=muted), waiting, penalised
+    )
+    count, grad = optax.safe_increment(saved.count), layout.unravel(aim.grad)
+    state = OptiQUpdateState(count, aim.value, grad, status, solved.num_steps, solved.memory, links)
+    return layout.unravel(step), state
+
+
+def _conclude(
+    problem: Problem,
+    x: Array,
+    solved: _Solved,
+    kept: Point,
+    move: chain.Move,
+    links: ChainState,
+    waiting: Array,
+    penalised: Array,
+) -> tuple[Array, Point, Array, ChainState]:
+    """The step, the point that it aims at, the status to report, and what to remember."""
+    verdict, ended = solved.status, solved.status != Status.RUNNING.value
+    aim = select(~ended & (kept.value < solved.best.value), kept, solved.best)
+    step, sure = chain.insist(problem, links, move, x, aim)
+    held = links.muted | waiting | links.refused
     # A later link may move the parameters on from the minimum, unless it has been seen not to.
-    trusted = move.followed & same & ((last.seen > 1) | (last.verdict == Status.CONVERGED.value))
-    converged = (verdict == Status.CONVERGED.value) & sure & trusted
+    trusted = move.followed & ((links.seen > 1) | (links.verdict == Status.CONVERGED.value))
+    converged = (verdict == Status.CONVERGED.value) & sure & trusted & jnp.all(held == links.held)
     pending = jnp.any(waiting) | ((verdict == Status.CONVERGED.value) & ~converged)
     status = first_case(
         (penalised | (converged & jnp.any(links.refused) & ~links.alive), Status.BAD_CHAIN),
@@ -230,24 +270,16 @@ def _update(
         (ended & ~pending, verdict),
         otherwise=Status.RUNNING,
     )
-    return layout.unravel(step), OptiQUpdateState(
-        count=optax.safe_increment(saved.count),
-        value=aim.value,
-        grad=layout.unravel(aim.grad),
-        status=status,
-        num_steps=solved.num_steps,
-        memory=solved.memory,
-        chain=links._replace(
-            seen=jnp.minimum(last.seen + 1, 2),
-            origin=x,
-            step=step,
-            target=aim.x,
-            verdict=jnp.where(penalised & (given is None), Status.RUNNING.value, verdict),
-            held=held,
-            muted=muted,
-            released=links.released | (ended & jnp.any(waiting)),
-        ),
+    links = links._replace(
+        seen=jnp.minimum(links.seen + 1, 2),
+        origin=x,
+        step=step,
+        target=aim.x,
+        verdict=verdict,
+        held=held,
+        released=links.released | (ended & jnp.any(waiting)),
     )
+    return step, aim, status, links
 
 
 def _gradient(
@@ -274,16 +306,6 @@ def _holding(problem: Problem, x: Array, held: Array) -> Problem:
     """The problem with equal bounds on the `held` variables."""
     x, sides = boxes.project(problem.box, x), problem.box or boxes.OPEN
     return dataclasses.replace(problem, box=boxes.Box(*(jnp.where(held, x, end) for end in sides)))
-
-
-class _Solved(NamedTuple):
-    """One step's outcome. A gradient within `slack` of zero may be that of the same minimum."""
-
-    best: Point
-    status: Array
-    num_steps: Array
-    memory: Memory
-    slack: Array
 
 
 def _advance(
