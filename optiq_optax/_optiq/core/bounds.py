@@ -34,7 +34,11 @@ def project(box: Box | None, x: Array) -> Array:
 
 def touches(box: Box | None, x: Array, near: Array) -> Array:
     """The variables that are so `near` to a bound."""
-    return jnp.zeros(x.shape, bool) if box is None else jnp.minimum(x - box.lower, box.upper - x) <= near
+    return (
+        jnp.zeros(x.shape, bool)
+        if box is None
+        else jnp.minimum(x - box.lower, box.upper - x) <= near
+    )
 
 
 def inward(box: Box | None, x: Array) -> Array:

@@ -62,10 +62,12 @@ def target(state: State, ray: Ray) -> Array:
 
 
 def start(state: State, plan: Plan) -> Ray:
-    """A scan is scaled by the variable whose move is nearest to its size, which is 0 at t = 0."""
+    """A scan is scaled by the variable that moves most, which is at 0 when t is."""
     x, size, heading = state.point.x, plan.rounding.size, state.restart.heading
-    share = jnp.abs(heading) / size
-    leads = jnp.arange(x.size) == jnp.argmax(jnp.minimum(share, 1 / share))
+    # One that only offsets another's move may itself be all but 0.
+    offsets = jnp.abs(plan.model.diagonal) * heading**2 > state.restart.noise
+    size = jnp.where(offsets, jnp.maximum(size, jnp.abs(heading)), size)
+    leads = jnp.arange(x.size) == jnp.argmax(jnp.abs(heading) / size)
     scaled = heading / jnp.sum(heading * leads) * jnp.sum(jnp.where(x < 0, -size, size) * leads)
     zero, one = x.dtype.type(0), x.dtype.type(1)
     fall, scan = (heading, 3 * one, integer(Phase.FALL)), (scaled, 1.5 * one, integer(Phase.SCAN))
@@ -87,7 +89,11 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
             -rise <= 2 * expected
         )
         # No minimum can lie ahead if the curvature that it takes would be lost in rounding.
-        endless = falls & (reach(tried.x - x, size) > _FAR) & (rise < jnp.minimum(2 * last.rise, -state.gain))
+        endless = (
+            falls
+            & (reach(tried.x - x, size) > _FAR)
+            & (rise < jnp.minimum(2 * last.rise, -state.gain))
+        )
         endless &= -rise < eps / LEVEL * dot(jnp.abs(plan.model.diagonal) * move, move)
         return new._replace(
             t=4 * t,
@@ -137,9 +143,11 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         fades = (slope / last.slope > _TAIL) & ((t - last.steep) * (1 - last.steep) > 0)
         # If only ratios matter, a slight error in the ray makes such a tail around 0.
         units = jnp.where(jnp.abs(last.direction) > size / 16, size, jnp.inf)
-        inner = jnp.minimum(jnp.abs(t - last.steep), reach(state.memory.start, units))
+        inner = jnp.minimum(jnp.abs(t - last.steep) + 1 / _FAR, reach(state.memory.start, units))
         fades &= reach(target(state, last._replace(t=last.steep)), units) > inner
-        more = fades & (rise > _TAIL * last.edge + LEVEL * (state.restart.noise + plan.rounding.value))
+        more = fades & (
+            rise > _TAIL * last.edge + LEVEL * (state.restart.noise + plan.rounding.value)
+        )
         return new._replace(
             t=t - _PAST * rise / slope,
             steep=t,

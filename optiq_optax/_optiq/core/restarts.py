@@ -24,7 +24,7 @@ _LEAST = 64.0
 _RETURNED = 1 / 8
 # It is given up after so many steps.
 _MAX_STEPS = 45
-# Leaving a saddle takes fewer restarts than this.
+# If so many points have seemed minima and were not, the solve is creeping down a slope.
 _CREEP = 2
 
 
@@ -61,11 +61,10 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
 def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restart:
     """The restarts for a point at which the noise in f has been `measured`."""
     here, eps, estimated = state.point, problem.eps, plan.rounding
+    own, start = jnp.abs(plan.model.diagonal), state.memory.start
     # The nearest floats to a minimiser are higher by the last term.
     noise = rounding.ULPS * eps * jnp.abs(here.value) + float(jnp.finfo(here.x.dtype).tiny)
-    noise = jnp.maximum(
-        measured, noise + dot(jnp.abs(plan.model.diagonal) * estimated.x, estimated.x)
-    )
+    noise = jnp.maximum(measured, noise + dot(own, (2 * eps * here.x) ** 2))
     # Next to a minimum of zero at zero, the derivatives may fail before the gradient is rounding.
     slight = jnp.abs(here.value) + dot(jnp.abs(plan.model.grad), estimated.size) * eps**0.5
     vanished = slight <= eps**2 * state.gain
@@ -74,7 +73,6 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
     )
     stationary &= here.value <= state.best.value + noise  # For `published`.
     # x may have run so far that f is mostly rounding: its fall, or more than its terms explain.
-    own, start = jnp.abs(plan.model.diagonal), state.memory.start
     swamped = (LEVEL * noise > eps**0.5 * state.gain + jnp.abs(here.value)) & (
         dot(own, here.x**2 - 4 * start**2) > 0
     )
@@ -103,16 +101,11 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
     )
     # Any variable may have an inflection within a few roundings, however stiff it seems.
     offset += jnp.where(plan.model.free, _LEAST * estimated.x * jnp.sign(plan.push), 0)
-    offset = jnp.where(stationary, offset, 0)
+    offset = jnp.where(stationary | saddle, offset, 0)
     count = jnp.where(swamped | (noise == jnp.inf), 0, integer(3 if problem.gtol is None else 2))
     return Restart(
-        count,
-        offset,
-        plan.proposal.step,
-        noise,
-        state.num_steps,
-        verdict,
-        state.restart.doubt, NO)
+        count, offset, plan.proposal.step, noise, state.num_steps, verdict, state.restart.doubt, NO
+    )
 
 
 def offset(restart: Restart) -> Array:
@@ -145,7 +138,9 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
 
     def lower() -> State:
         ray = restart._replace(remaining=integer(0), heading=away, scans=NO)
-        memory = state.memory._replace(descents=state.memory.descents + 1)
+        memory = state.memory._replace(
+            descents=state.memory.descents + (restart.verdict == Status.CONVERGED).astype(jnp.int32)
+        )
         return state._replace(best=point, stage=integer(Stage.RAY), restart=ray, memory=memory)
 
     def following() -> State:

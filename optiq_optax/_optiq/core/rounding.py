@@ -154,7 +154,9 @@ def decrease(
     # Rounding in the gradient would drive x ever further along a line of minima, so the values
     # must bear out a long move. A clear rise is left for settling to undo.
     drifts = rounding.stationary & long & (by_value > -noise)
-    drifts &= rounding.value_after(move) + lax.select(resolved, -2 * rounding.value, 4 * gap) > by_slope
+    drifts &= (
+        rounding.value_after(move) + lax.select(resolved, -2 * rounding.value, 4 * gap) > by_slope
+    )
     # Far out, f may be all rounding. A fall is believed if the slopes could account for it.
     promised = jnp.abs(expected) + rounding.worst_value
     unexplained = by_value > LEVEL * jnp.clip(by_slope, promised, LEVEL * promised)

@@ -44,18 +44,17 @@ def worth_trying(problem: Problem, state: State, plan: Plan) -> Array:
     return ~(needless | plan.rounding.hides(step) | negligible(problem, plan, point))
 
 
-def lost(state: State, plan: Plan, settled: Settling, accepted: Array) -> Array:
-    """Whether a step that was too small for f to show failed to reduce the gradient as well."""
-    failed = ~accepted | (settled.left >= -dot(plan.model.grad, plan.proposal.step))
-    failed = (failed & plan.rounding.stationary) | (state.memory.noisy >= _PATIENCE)
-    return failed & (plan.predicted <= plan.rounding.value)
-
-
-def noisy(state: State, plan: Plan, settled: Settling, accepted: Array) -> Array:
-    """`Memory.noisy` after a step. One that fails though f cannot show it has a noisy gradient."""
-    suspect = lax.select(accepted, plan.rounding.stationary, plan.predicted <= plan.rounding.value)
-    progress = ~plan.rounding.stationary & (settled.decrease > plan.rounding.value)
-    return jnp.where(progress, 0, state.memory.noisy + suspect.astype(jnp.int32))
+def progress(state: State, plan: Plan, settled: Settling, accepted: Array) -> tuple[Array, Array]:
+    """Whether a step has shown that only rounding is left, and `Memory.noisy` after it."""
+    noise, stationary = plan.rounding.value, plan.rounding.stationary
+    unseen = plan.predicted <= noise
+    shown = accepted & ~unseen & (state.point.value - settled.point.value > noise)
+    # Too small for f to show, it may still reduce the gradient, and gain about what it promised.
+    reduces = accepted & (settled.left < -dot(plan.model.grad, plan.proposal.step))
+    honest = accepted & unseen & ~stationary & (settled.decrease < rounding.LEVEL * plan.predicted)
+    suspect = (accepted | unseen) & ~honest
+    noisy = jnp.where(shown & ~stationary, 0, state.memory.noisy + suspect.astype(jnp.int32))
+    return (unseen & stationary & ~reduces) | (suspect & ~shown & (noisy > _PATIENCE)), noisy
 
 
 def shortcut(problem: Problem, state: State, plan: Plan, end: Point) -> tuple[Array, Array]:
@@ -102,8 +101,9 @@ def singularity(problem: Problem, state: State, plan: Plan, settled: Settling) -
 def gains(state: State, plan: Plan, settled: Settling) -> Array:
     """Whether a Newton step did more than rounding could."""
     contracted = (settled.left < 2 * _CONTRACTION * plan.predicted) & (settled.retreats == 0)
-    contracted &= state.memory.noisy < _PATIENCE
-    return settled.decrease > jnp.where(contracted, 0, plan.rounding.value)
+    fall = state.point.value - settled.point.value
+    patient = settled.decrease > jnp.where(contracted, 0, plan.rounding.value)
+    return patient & ((state.memory.noisy < _PATIENCE) | (fall > plan.rounding.value))
 
 
 class Probe(NamedTuple):

@@ -116,14 +116,13 @@ def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> O
     accepted = tried & ((ratio > ACCEPTABLE) if rule.controlled else finite)
     # The control that suited the last Hessian may be all that makes this step too short to try.
     retry = ~tried & state.moved & ~plan.rounding.stationary
-    stalled = ~retry & (~tried | termination.lost(state, plan, settled, accepted))
+    lost, noisy = termination.progress(state, plan, settled, accepted)
+    stalled = ~retry & (~tried | lost)
     accepted &= ~stalled
 
     control = lax.select(tried, rule.adapt(plan.model, plan.proposal, ratio), memory.control)
     quiescent = lax.select(accepted, plan.proposal.quiescent, memory.quiescent)
-    memory = memory._replace(
-        quiescent=quiescent, noisy=termination.noisy(state, plan, settled, accepted)
-    )
+    memory = memory._replace(quiescent=quiescent, noisy=lax.select(tried, noisy, memory.noisy))
     memory = memory._replace(control=jnp.where(retry, FRESH, control))
     crawls, heading = termination.shortcut(problem, state, plan, settled.point)
     onward = accepted & crawls & (state.restart.remaining == 0)

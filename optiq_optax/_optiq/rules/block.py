@@ -19,7 +19,7 @@ _FIRST_TIME_STEP = 1e3
 _FIRST_CROSSINGS = 100.0
 # Where H is indefinite, this share of the gradient is added in a generic direction. Symmetry
 # could otherwise keep every step from leaving a ridge.
-_ASYMMETRY = 1e-3
+_ASYMMETRY = 1e-6
 
 
 def implicit_step(model: Model, inertia: Array, rates: Array, damping: Array) -> Proposal:
