@@ -195,5 +195,9 @@ def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased
     rows = products(objective, x, seed, x.size, width)
     project = lambda: matmul(jnp.where(block[None, :], rows, 0), basis)  # noqa: E731
     matrix = lax.cond(rebased, project, lambda: rows)
-    # Differences, and the adjoint of an adjoint, are only as symmetric as they are accurate.
-    return matrix if mode.second == "forward" else (matrix + matrix.T) / 2
+    if mode.second == "forward":
+        return matrix
+    # Differences, and the adjoint of an adjoint, are only as symmetric as they are accurate. Their
+    # error goes on the diagonal, as in `ridge`, so that a singular H does not pass for indefinite.
+    error = jnp.where(rebased, 0, objective.program.hessian_eps * jnp.abs(diagonal(matrix)))
+    return (matrix + matrix.T) / 2 + jnp.diag(error)
