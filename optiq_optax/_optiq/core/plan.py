@@ -78,7 +78,8 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     proposal = bounds.propose(limits, forced, control, propose)
     push = jnp.where(model.free, push, 0)
     softest = proposal.factor.solve(push)
-    soft = dot(push - _SOFT * problem.eps * jnp.abs(model.diagonal) * softest, softest) < 0
+    level = _SOFT * problem.objective.program.hessian_eps
+    soft = dot(push - level * jnp.abs(model.diagonal) * softest, softest) < 0
     hidden = model.curvature.hidden()
     soft |= hidden.flat > 0
     # The entries of a soft block lose its curvature. A Newton step gains half of its slope.

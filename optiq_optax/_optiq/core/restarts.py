@@ -54,7 +54,10 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     """
     (real, flat), root = plan.hidden, problem.eps**0.5
     floor = root * jnp.abs(state.point.value) + problem.eps**1.25 * state.gain
-    hidden = (plan.rounding.value > floor) & (real > 0) & (real + flat > 1)
+    hidden = (real > 0) & (real + flat > 1)
+    if problem.objective.program.mode.second == "differences":  # They cannot tell real from flat.
+        hidden = real + flat > 0
+    hidden &= plan.rounding.value > floor
     return (state.memory.descents >= _CREEP) | hidden
 
 
