@@ -67,7 +67,7 @@ def start(state: State, plan: Plan) -> Ray:
     # One that only offsets another's move may itself be all but 0.
     offsets = jnp.abs(plan.model.diagonal) * heading**2 > state.restart.noise
     size = jnp.where(offsets, jnp.maximum(size, jnp.abs(heading)), size)
-    leads = jnp.arange(x.size) == jnp.argmax(jnp.abs(heading) / size)
+    leads = (jnp.arange(x.size) == jnp.argmax(jnp.abs(heading) / size)).astype(x.dtype)
     scaled = heading / jnp.sum(heading * leads) * jnp.sum(jnp.where(x < 0, -size, size) * leads)
     zero, one = x.dtype.type(0), x.dtype.type(1)
     fall, scan = (heading, 3 * one, integer(Phase.FALL)), (scaled, 1.5 * one, integer(Phase.SCAN))
