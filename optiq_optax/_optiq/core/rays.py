@@ -17,8 +17,11 @@ from optiq_optax._optiq.core.rounding import LEVEL, along, reach
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
 
-# Level ground, or a fall, counts as endless beyond this many times the variables' size.
-_FAR = 256.0
+# f is linear along a step that keeps this share of its slope.
+_LINEAR = 0.9
+# A fall counts as endless beyond this many times the variables' size. Level ground is scanned
+# further, since the variable that scales the ray may by chance be near 0.
+_FAR, _WIDE = 256.0, 16384.0
 # One side is steep if it rises this many times more than the other may.
 _STEEP = 8.0
 # This many times rise / slope past its edge, a hinge up to the cubic has ended. An exponential or
@@ -57,6 +60,21 @@ class Ray(NamedTuple):
     status: Array
 
 
+def shortcut(problem: Problem, state: State, plan: Plan, end: Point) -> tuple[Array, Array]:
+    """Whether many more steps like the one to `end` lie ahead, and the ray that would be quicker.
+
+    They do if the rounding of H kept it short, or if it is long though f has all but vanished.
+    """
+    move, fall = end.x - state.point.x, state.point.value - end.value
+    linear = along(end.grad, move) < _LINEAR * dot(plan.model.grad, move)
+    vanished = plan.rounding.is_long(move) & (fall < problem.eps**2 * state.gain)
+    crawls = (linear & jnp.any(plan.soft)) | (plan.hidden.flat > 0) | vanished
+    way = end.x - rounding.origin(end.x, state.memory.start)
+    flat = jnp.where(jnp.abs(plan.model.diagonal) * way**2 < problem.eps * state.gain, way, 0)
+    heading = lax.select(vanished, flat, lax.select(linear, move, way))
+    return crawls & (fall > plan.rounding.value), heading
+
+
 def target(state: State, ray: Ray) -> Array:
     return (state.point.x - ray.direction) + ray.t * ray.direction  # Precise near t = 0.
 
@@ -79,21 +97,17 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
     """Take in the point `tried`, which is the target unless a bound was in the way."""
     x, size, eps, t = state.point.x, plan.rounding.size, problem.eps, last.t
     rise, slope = tried.value - last.lowest.value, along(tried.grad, last.direction)
-    new = last._replace(rise=rise, slope=slope)
+    new, noise = last._replace(rise=rise, slope=slope), state.restart.noise + plan.rounding.value
 
     def fall() -> Ray:
         move = tried.x - last.lowest.x
         # Far out, f may be all rounding. A fall is believed if the last slope accounts for it.
         expected = dot(jnp.abs(move), plan.rounding.grad) - along(last.lowest.grad, move)
-        falls = (-rise > 4 * (state.restart.noise + plan.rounding.value_after(tried.x - x))) & (
-            -rise <= 2 * expected
-        )
+        falls = -rise > 4 * plan.rounding.value_after(tried.x - x) + 4 * state.restart.noise
+        falls &= -rise <= 2 * expected
         # No minimum can lie ahead if the curvature that it takes would be lost in rounding.
-        endless = (
-            falls
-            & (reach(tried.x - x, size) > _FAR)
-            & (rise < jnp.minimum(2 * last.rise, -state.gain))
-        )
+        endless = falls & (reach(tried.x - x, size) > _FAR)
+        endless &= rise < jnp.minimum(2 * last.rise, -state.gain)
         endless &= -rise < eps / LEVEL * dot(jnp.abs(plan.model.diagonal) * move, move)
         return new._replace(
             t=4 * t,
@@ -103,10 +117,10 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         )
 
     def scan() -> Ray:
-        """Each point is twice as far as the last, on the other side. One that is steep is mirrored."""
-        noise = 4 * (state.restart.noise + plan.rounding.value) * (1 + jnp.abs(t - 1)) ** 2
+        """Each point is twice as far as the last, on the other side. A steep one is mirrored."""
+        grown = 4 * noise * (1 + jnp.abs(t - 1)) ** 2
         scale = state.gain + jnp.abs(last.lowest.value) + rounding.underflow(noise, eps)
-        mirrored, level = last.steep != 1, noise + eps**2 * state.gain
+        mirrored, level = last.steep != 1, grown + eps**2 * state.gain
         edge = level + eps**0.5 * jnp.minimum(jnp.abs(last.rise), state.gain)
         steep = jnp.abs(rise) > jnp.where(mirrored, 1, _STEEP) * edge
         # Level ground that ends at a bound has a minimiser.
@@ -115,7 +129,7 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
             t=jnp.where(mirrored, (last.steep + 1) / 2, 1 - jnp.where(steep, 1, 2) * (t - 1)),
             phase=first_case(
                 (mirrored & ((~steep & ~blocked) | (last.rise < 0)), Phase.BISECT),
-                (mirrored | (jnp.abs(t - 1) > _FAR) | (LEVEL * noise > scale), Phase.DONE),
+                (mirrored | (jnp.abs(t - 1) > _WIDE) | (LEVEL * grown > scale), Phase.DONE),
                 otherwise=Phase.SCAN,
             ),
             steep=jnp.where(steep & ~mirrored, t, last.steep),
@@ -145,9 +159,7 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         units = jnp.where(jnp.abs(last.direction) > size / 16, size, jnp.inf)
         inner = jnp.minimum(jnp.abs(t - last.steep) + 1 / _FAR, reach(state.memory.start, units))
         fades &= reach(target(state, last._replace(t=last.steep)), units) > inner
-        more = fades & (
-            rise > _TAIL * last.edge + LEVEL * (state.restart.noise + plan.rounding.value)
-        )
+        more = fades & (rise > _TAIL * last.edge + LEVEL * noise)  # Hinges may lie close together.
         return new._replace(
             t=t - _PAST * rise / slope,
             steep=t,

@@ -16,10 +16,8 @@ from optiq_optax._optiq.core.status import Status
 
 # The noise in f is measured at so many points: 2, 4, 8 and 16 roundings away, on alternate sides.
 JITTERS = 4
-# A sideways restart begins this share of the variables' size away,
+# A sideways restart begins this share of the variables' size away.
 _DISTANCE = 1 / 16
-# and at least this many roundings away in each variable.
-_LEAST = 64.0
 # A restart has come back once each variable is this share as far.
 _RETURNED = 1 / 8
 # It is given up after so many steps.
@@ -39,11 +37,8 @@ def jitter(state: State, plan: Plan, count: Array) -> Array:
 def noise_at(state: State, aim: Array, tried: Point) -> Array:
     """So near, the gradients give the true change in f, and the rest is rounding."""
     error = tried.value - state.point.value + rounding.decrease_by_slope(state.point, tried)
-    return jnp.where(
-        tried.value < jnp.inf,
-        jnp.nan_to_num(2 * jnp.abs(error), posinf=0),
-        jnp.where(jnp.all(aim == tried.x), jnp.inf, 0),
-    )
+    undefined = jnp.where(jnp.all(aim == tried.x), jnp.inf, 0)  # On a bound, f may be anything.
+    return jnp.where(tried.value < jnp.inf, jnp.nan_to_num(2 * jnp.abs(error), posinf=0), undefined)
 
 
 def doubt(problem: Problem, state: State, plan: Plan) -> Array:
@@ -71,52 +66,36 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
     # Next to a minimum of zero at zero, the derivatives may fail before the gradient is rounding.
     slight = jnp.abs(here.value) + dot(jnp.abs(plan.model.grad), estimated.size) * eps**0.5
     vanished = slight <= eps**2 * state.gain
-    stationary = (
-        estimated.stationary | vanished if problem.gtol is None else problem.meets_gtol(here)
-    )
-    stationary &= here.value <= state.best.value + noise  # For `published`.
-    # x may have run so far that f is mostly rounding: its fall, or more than its terms explain.
-    swamped = (LEVEL * noise > eps**0.5 * state.gain + jnp.abs(here.value)) & (
-        dot(own, here.x**2 - 4 * start**2) > 0
-    )
+    small = estimated.stationary | vanished if problem.gtol is None else problem.meets_gtol(here)
+    stationary = small & (here.value <= state.best.value + noise)  # For `published`.
+    # f is mostly rounding if x has run out until that rivals f, or if its terms do not explain it.
+    ran_out = dot(own, here.x**2 - 4 * start**2) > 0
+    swamped = ran_out & (LEVEL * noise > eps**0.5 * state.gain + jnp.abs(here.value))
     explained = estimated.worst_value + eps * state.gain + rounding.underflow(noise, eps)
     swamped |= (noise > 4 * LEVEL * explained) & ~vanished
     # If the damping had to be raised, the curvature is negative beyond doubt. But from a bound,
     # that direction may lead out of the box.
-    saddle = (plan.proposal.control > 1) & ~jnp.any(
-        plan.model.free & bounds.touches(problem.box, here.x, estimated.x)
-    )
+    on_bound = jnp.any(plan.model.free & bounds.touches(problem.box, here.x, estimated.x))
+    saddle = (plan.proposal.control > 1) & ~on_bound
     verdict = first_case(
         (noise == jnp.inf, Status.NONFINITE),
         (swamped | (~stationary & jnp.any(plan.soft)), Status.ILL_CONDITIONED),
         (saddle | ~stationary, Status.STALLED),
         otherwise=Status.CONVERGED,
     )
-
-    # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
-    size = lax.select(
-        vanished, rounding.sizes(here.x, eps**0.5 * state.memory.start), estimated.size
-    )
-    offset = (
-        _DISTANCE
-        * plan.softest
-        / jnp.maximum(reach(plan.softest, size), rounding.underflow(noise, eps))
-    )
-    # Any variable may have an inflection within a few roundings, however stiff it seems.
-    offset += jnp.where(plan.model.free, _LEAST * estimated.x * jnp.sign(plan.push), 0)
-    offset = jnp.where(stationary | saddle, offset, 0)
     count = jnp.where(swamped | (noise == jnp.inf), 0, integer(3 if problem.gtol is None else 2))
-    return Restart(
-        count, offset, plan.proposal.step, noise, state.num_steps, verdict, state.restart.doubt, NO
-    )
+    # Beside a kink each sideways restart would find a point that is only slightly lower.
+    length = jnp.maximum(reach(plan.softest, estimated.size), rounding.underflow(noise, eps))
+    aside = jnp.where(stationary | saddle, _DISTANCE * plan.softest / length, 0)
+    onward, doubt = plan.proposal.step, state.restart.doubt
+    return Restart(count, aside, onward, noise, state.num_steps, verdict, doubt, NO)
 
 
 def offset(restart: Restart) -> Array:
     """Where the present restart begins, from the best point."""
     sideways = jnp.where(restart.remaining == 2, restart.offset, -restart.offset)
-    return jnp.where(
-        restart.remaining > 0, lax.select(restart.remaining == 3, restart.heading, sideways), 0
-    )
+    chosen = lax.select(restart.remaining == 3, restart.heading, sideways)
+    return jnp.where(restart.remaining > 0, chosen, 0)
 
 
 def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
@@ -141,9 +120,8 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
 
     def lower() -> State:
         ray = restart._replace(remaining=integer(0), heading=away, scans=NO)
-        memory = state.memory._replace(
-            descents=state.memory.descents + (restart.verdict == Status.CONVERGED).astype(jnp.int32)
-        )
+        seemed = (restart.verdict == Status.CONVERGED).astype(jnp.int32)
+        memory = state.memory._replace(descents=state.memory.descents + seemed)
         return state._replace(best=point, stage=integer(Stage.RAY), restart=ray, memory=memory)
 
     def following() -> State:

@@ -1,4 +1,4 @@
-"""The loop that evaluates f: it settles a step, probes a minimum, measures noise or follows a ray."""
+"""The loop that evaluates f: to settle a step, probe a minimum, measure noise or follow a ray."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ from optiq_optax._optiq.arrays import YES, integer
 from optiq_optax._optiq.core import bounds, rays, restarts, settling, termination
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.rays import Ray
 from optiq_optax._optiq.core.settling import Settling
 from optiq_optax._optiq.core.state import Stage, State
-from optiq_optax._optiq.core.rays import Ray
 from optiq_optax._optiq.core.termination import Probe
 from optiq_optax._optiq.tracing import cpu
 

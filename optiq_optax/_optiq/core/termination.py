@@ -21,8 +21,6 @@ from optiq_optax._optiq.rules import block
 _PATIENCE = 16
 # No problem is posed on this scale, so float64 need not follow a fall any further.
 _HUGE = 1e50
-# f is linear along a step that keeps this share of its slope.
-_LINEAR = 0.9
 # A Newton step leaves at most 1/e² of the decrement, even at the flattest of minima. One that
 # leaves more than this share has gained nothing.
 _CONTRACTION = 0.25
@@ -32,16 +30,12 @@ _PROBE_DISTANCE = 16.0
 _PROBE_ERROR = 0.25
 
 
-def negligible(problem: Problem, plan: Plan, point: Point) -> Array:
-    """Whether the step promises less than f could show in three times the precision."""
-    return jnp.abs(plan.predicted) < problem.eps**3 * jnp.abs(point.value)
-
-
 def worth_trying(problem: Problem, state: State, plan: Plan) -> Array:
-    """Whether the step would move x, and further than the user cares about."""
+    """Whether the step would move x, further than the user cares about, for more than eps³ f."""
     step, point = plan.proposal.step, state.point
     needless = problem.meets_gtol(point) | problem.meets_step_tolerance(point.x, step)
-    return ~(needless | plan.rounding.hides(step) | negligible(problem, plan, point))
+    needless |= jnp.abs(plan.predicted) < problem.eps**3 * jnp.abs(point.value)
+    return ~(needless | plan.rounding.hides(step))
 
 
 def progress(state: State, plan: Plan, settled: Settling, accepted: Array) -> tuple[Array, Array]:
@@ -55,22 +49,6 @@ def progress(state: State, plan: Plan, settled: Settling, accepted: Array) -> tu
     suspect = (accepted | unseen) & ~honest
     noisy = jnp.where(shown & ~stationary, 0, state.memory.noisy + suspect.astype(jnp.int32))
     return (unseen & stationary & ~reduces) | (suspect & ~shown & (noisy > _PATIENCE)), noisy
-
-
-def shortcut(problem: Problem, state: State, plan: Plan, end: Point) -> tuple[Array, Array]:
-    """Whether many more steps like this one lie ahead, and the ray that would be quicker.
-
-    They do if only the rounding of H kept it short, or if it is long though f has all but vanished.
-    """
-    move, fall = end.x - state.point.x, state.point.value - end.value
-    linear = rounding.along(end.grad, move) < _LINEAR * dot(plan.model.grad, move)
-    vanished = plan.rounding.is_long(move) & (fall < problem.eps**2 * state.gain)
-    way = end.x - rounding.origin(end.x, state.memory.start)
-    flat = jnp.where(jnp.abs(plan.model.diagonal) * way**2 < problem.eps * state.gain, way, 0)
-    crawls = (fall > plan.rounding.value) & (
-        (linear & jnp.any(plan.soft)) | vanished | (plan.hidden.flat > 0)
-    )
-    return crawls, lax.select(vanished, flat, lax.select(linear, move, way))
 
 
 def overflow(state: State) -> Array:
@@ -121,11 +99,9 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     model, newton = plan.model, plan.proposal.step
     own, moving = model.diagonal, plan.proposal.quiescent
     everyone, pull = plan.everyone, plan.pull
-    floor = dot(own * plan.rounding.x, plan.rounding.x) / 16 + problem.eps**2 * jnp.abs(
-        state.point.value
-    )
-    tiny = rounding.underflow(own, problem.eps)
-    length = lax.sqrt(2 * jnp.abs(plan.predicted) + floor + tiny)
+    floor = dot(own * plan.rounding.x, plan.rounding.x) / 16 + rounding.underflow(own, problem.eps)
+    floor += problem.eps**2 * jnp.abs(state.point.value)
+    length = lax.sqrt(2 * jnp.abs(plan.predicted) + floor)
     a, b = length * lax.rsqrt(dot(everyone, pull)), length * lax.rsqrt(dot(plan.push, plan.softest))
     offset, force = a * everyone + b * plan.softest, a * pull + b * plan.push
     side = jnp.where(dot(force, newton) < 0, -1, 1).astype(own.dtype)  # So that they do not cancel.

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import NO, YES, first_case, integer, select
-from optiq_optax._optiq.core import restarts, termination
+from optiq_optax._optiq.core import rays, restarts, termination
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.search import Search
@@ -60,8 +60,8 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
     new = lax.cond(moves, lambda: _move(problem, new, point), lambda: new)
     if not problem.rule.controlled:  # Only the point that was tested can be a success.
         tested = (new.status == Status.CONVERGED) & (new.restart.remaining == 0)
+        tested |= (state.stage == Stage.RESTART) & (new.restart.verdict == Status.CONVERGED)
         new = new._replace(best=select(tested, new.point, new.best))
-        new = new._replace(best=select(state.stage == Stage.RESTART, new.point, new.best))
     if problem.surveys:
         restarting = active & (state.restart.remaining > 0) & (state.stage != Stage.RAY)
         new = lax.cond(restarting, lambda: restarts.judge(problem, state, new, plan), lambda: new)
@@ -100,11 +100,8 @@ def _after_start(problem: Problem, state: State, plan: Plan, search: Search) -> 
     )
     first = memory._replace(start=point.x, start_value=point.value)
     memory = select(lax.is_finite(memory.start_value), memory, first)
-    memory = select(
-        restarting,
-        memory._replace(control=jnp.full_like(memory.control, FRESH), noisy=integer(0)),
-        memory,
-    )
+    fresh = memory._replace(control=jnp.full_like(memory.control, FRESH), noisy=integer(0))
+    memory = select(restarting, fresh, memory)
     return Outcome(restarting, YES, integer(Stage.STEP), status, memory, state.restart)
 
 
@@ -124,7 +121,7 @@ def _after_step(problem: Problem, state: State, plan: Plan, search: Search) -> O
     quiescent = lax.select(accepted, plan.proposal.quiescent, memory.quiescent)
     memory = memory._replace(quiescent=quiescent, noisy=lax.select(tried, noisy, memory.noisy))
     memory = memory._replace(control=jnp.where(retry, FRESH, control))
-    crawls, heading = termination.shortcut(problem, state, plan, settled.point)
+    crawls, heading = rays.shortcut(problem, state, plan, settled.point)
     onward = accepted & crawls & (state.restart.remaining == 0)
     stage = first_case((stalled, Stage.TEST), (onward, Stage.RAY), otherwise=Stage.STEP)
     ray = state.restart._replace(heading=heading, noise=plan.rounding.value)
@@ -142,9 +139,8 @@ def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> O
         control=jnp.where(gains, FRESH, memory.control),
         noisy=memory.noisy + 1,
     )
-    doubt = lax.select(
-        state.restart.remaining > 0, state.restart.doubt, restarts.doubt(problem, state, plan)
-    )
+    restarting = state.restart.remaining > 0
+    doubt = lax.select(restarting, state.restart.doubt, restarts.doubt(problem, state, plan))
     return Outcome(gains, gains, stage, status, memory, state.restart._replace(doubt=doubt))
 
 
