@@ -84,8 +84,10 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
         otherwise=Status.CONVERGED,
     )
     count = jnp.where(swamped | (noise == jnp.inf), 0, integer(3 if problem.gtol is None else 2))
+    # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
+    size = lax.select(vanished, rounding.sizes(here.x, eps**0.5 * start), estimated.size)
     # Beside a kink each sideways restart would find a point that is only slightly lower.
-    length = jnp.maximum(reach(plan.softest, estimated.size), rounding.underflow(noise, eps))
+    length = jnp.maximum(reach(plan.softest, size), rounding.underflow(noise, eps))
     aside = jnp.where(stationary | saddle, _DISTANCE * plan.softest / length, 0)
     onward, doubt = plan.proposal.step, state.restart.doubt
     return Restart(count, aside, onward, noise, state.num_steps, verdict, doubt, NO)
@@ -120,8 +122,8 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
 
     def lower() -> State:
         ray = restart._replace(remaining=integer(0), heading=away, scans=NO)
-        seemed = (restart.verdict == Status.CONVERGED).astype(jnp.int32)
-        memory = state.memory._replace(descents=state.memory.descents + seemed)
+        seemed = (restart.verdict == Status.CONVERGED) & (rise < -4 * noise)
+        memory = state.memory._replace(descents=state.memory.descents + seemed.astype(jnp.int32))
         return state._replace(best=point, stage=integer(Stage.RAY), restart=ray, memory=memory)
 
     def following() -> State:
