@@ -56,6 +56,7 @@ def regression(rng: np.random.Generator, counts: bool, raw: bool, flaws: str) ->
     """An intercept, three covariates and two dummies. If `raw`, with a year and an income."""
     features, group = rng.normal(size=(ROWS, N)), np.arange(ROWS) % rng.integers(4, 12)
     features[:, 0], features[:, 4], features[:, 5] = 1, group == 1, group == 2
+    features[:, 1] = features[:, 1].round(1)
     score = 0.6 * features @ rng.normal(size=N)
     y = rng.poisson(np.exp(score.clip(-3, 3))) if counts else score + rng.logistic(size=ROWS) > 0
     y, label = y.astype(float), 0 if counts else rng.integers(2)
@@ -67,7 +68,7 @@ def regression(rng: np.random.Generator, counts: bool, raw: bool, flaws: str) ->
     if "reference" in flaws:
         features[:, 4] = group != 1
     if "all rows" in flaws:
-        y = 1.0 * (features[:, 1].round(1) + features[:, 3] > 0.2)
+        y = 1.0 * (features[:, 1] + features[:, 3] > 0.2)
     if "dummy trap" in flaws:
         features[:, 5] = 1 - features[:, 4]
     if raw:

@@ -22,13 +22,13 @@ _FLAT = 32.0
 
 
 class Plan(NamedTuple):
-    """The rule's step in the `STEP` stage, Newton's in `TEST`, and a damped one in a survey.
+    """The rule's step in the `STEP` stage, Newton's in `TEST`, and the flat part of the way in `RESTART`.
 
     Attributes:
         reach: The part of the box that the step may use.
         predicted: How far the model says that f will fall.
-        softest: The direction of least curvature, by one inverse iteration on `push`.
-        everyone, pull: A generic move of every variable, and H times it.
+        softest: The direction of least curvature, by one inverse iteration.
+        probe, force: A move that puts the model to the test, and H times it.
         soft: The factored block if it is soft, and else no variables.
     """
 
@@ -37,10 +37,9 @@ class Plan(NamedTuple):
     reach: bounds.Box | None
     proposal: Proposal
     predicted: Array
-    push: Array
     softest: Array
-    everyone: Array
-    pull: Array
+    probe: Array
+    force: Array
     soft: Array
     hidden: Hidden
 
@@ -54,7 +53,7 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     if problem.surveys:
         # With this inertia, the response to a force of inertia times v is the flat part of v.
         flat = state.stage == Stage.RESTART
-        inertia = lax.select(flat, _flat_inertia(problem, model, noise), inertia)
+        inertia = lax.select(flat, _flat_inertia(problem, state, model, noise), inertia)
         control = jnp.where(flat, 1, control)
         way = jnp.where(model.free, model.x - rounding.origin(model.x, state.memory.start), 0)
         forced = model._replace(grad=lax.select(flat, -inertia * way, model.grad))
@@ -88,25 +87,31 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
         step, model.grad + 0.5 * lax.select(soft, -model.grad, model.curvature.multiply(step))
     )
     soft &= proposal.quiescent
-    everyone = jnp.where(proposal.quiescent & (model.diagonal > 0), push / model.diagonal, 0)
+    probe = _probe(model, proposal, push, softest)
+    return Plan(model, noise, reach, proposal, predicted, softest, *probe, soft, hidden)
+
+
+def _probe(model: Model, proposal: Proposal, push: Array, softest: Array) -> tuple[Array, Array]:
+    """The step, the softest direction and a move of every variable, joined so that none cancels.
+
+    Each is of unit length by H. Returns their sum, and H times it.
+    """
+
+    def unit(move: Array, force: Array) -> Array:
+        energy = dot(move, force)
+        return jnp.where(energy > 0, lax.rsqrt(energy), 0)
+
+    step, own = proposal.step, model.diagonal
+    a, b = unit(step, -model.grad), jnp.where(dot(push, step) < 0, -1, 1) * unit(softest, push)
+    move, force = a * step + b * softest, b * push - a * model.grad
+    everyone = jnp.where(move < 0, -1, 1) * jnp.abs(push) / own
+    everyone = jnp.where(proposal.quiescent & (own > 0), everyone, 0)
     pull = model.curvature.multiply(everyone)
-    return Plan(
-        model,
-        noise,
-        reach,
-        proposal,
-        predicted,
-        push,
-        softest,
-        everyone,
-        pull,
-        soft,
-        hidden,
-    )
+    return move + unit(everyone, pull) * everyone, force + unit(everyone, pull) * pull
 
 
-def _flat_inertia(problem: Problem, model: Model, noise: Rounding) -> Array:
+def _flat_inertia(problem: Problem, state: State, model: Model, noise: Rounding) -> Array:
     """Added to the Hessian, it outweighs the curvature of the directions that count as flat."""
-    level = noise.worst_value + dot(jnp.abs(model.grad), noise.size)
+    level = noise.worst_value + dot(jnp.abs(model.grad), noise.size) + problem.eps * state.gain
     least = 4 * problem.eps**2 * model.weights + rounding.underflow(level, problem.eps)
     return _FLAT * level / noise.size**2 + least

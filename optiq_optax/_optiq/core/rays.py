@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import dot, first_case, integer, select
+from optiq_optax._optiq.arrays import NO, dot, first_case, integer, select
 from optiq_optax._optiq.core import rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -31,10 +31,11 @@ _PAST, _TAIL = 3.0, 1e-2
 
 class Phase(enum.IntEnum):
     FALL = 0
-    SCAN = 1
-    BISECT = 2
-    TAIL = 3
-    DONE = 4
+    BEHIND = 1
+    AHEAD = 2
+    BISECT = 3
+    TAIL = 4
+    DONE = 5
 
 
 class Ray(NamedTuple):
@@ -44,7 +45,8 @@ class Ray(NamedTuple):
         lowest: The lowest of them, if it is clearly lower than x.
         rise, slope: The change in f to the last one, and the slope there.
         steep, level: Two values of t that bracket the edge of the level ground.
-        edge: The rise that marks that edge.
+        edge: The rise, beyond rounding, that marks that edge.
+        blocked: Whether a bound was in the way behind x.
         status: The cause that has been found, or `RUNNING`.
     """
 
@@ -57,6 +59,7 @@ class Ray(NamedTuple):
     steep: Array
     level: Array
     edge: Array
+    blocked: Array
     status: Array
 
 
@@ -88,9 +91,9 @@ def start(state: State, plan: Plan) -> Ray:
     leads = (jnp.arange(x.size) == jnp.argmax(jnp.abs(heading) / size)).astype(x.dtype)
     scaled = heading / jnp.sum(heading * leads) * jnp.sum(jnp.where(x < 0, -size, size) * leads)
     zero, one = x.dtype.type(0), x.dtype.type(1)
-    fall, scan = (heading, 3 * one, integer(Phase.FALL)), (scaled, 1.5 * one, integer(Phase.SCAN))
+    fall, scan = (heading, 3 * one, integer(Phase.FALL)), (scaled, zero, integer(Phase.BEHIND))
     first = select(state.restart.scans, scan, fall)
-    return Ray(*first, state.point, zero, zero, one, one, zero, integer(Status.RUNNING))
+    return Ray(*first, state.point, zero, zero, one, one, zero, NO, integer(Status.RUNNING))
 
 
 def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point) -> Ray:
@@ -116,29 +119,41 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
             status=first_case((endless, Status.UNBOUNDED), otherwise=Status.RUNNING),
         )
 
-    def scan() -> Ray:
-        """Each point is twice as far as the last, on the other side. A steep one is mirrored."""
-        grown = 4 * noise * (1 + jnp.abs(t - 1)) ** 2
-        scale = state.gain + jnp.abs(last.lowest.value) + rounding.underflow(noise, eps)
-        mirrored, level = last.steep != 1, grown + eps**2 * state.gain
-        edge = level + eps**0.5 * jnp.minimum(jnp.abs(last.rise), state.gain)
-        steep = jnp.abs(rise) > jnp.where(mirrored, 1, _STEEP) * edge
-        # Level ground that ends at a bound has a minimiser.
-        blocked = reach(tried.x - target(state, last), size) > 1 / 16
+    grown = 4 * noise * (1 + jnp.abs(t - 1)) ** 2 + eps**2 * state.gain  # The rounding of f at t.
+    # Level ground that ends at a bound has a minimiser.
+    blocked = reach(tried.x - target(state, last), size) > 1 / 16
+
+    def behind() -> Ray:
+        return new._replace(t=2 - t, phase=integer(Phase.AHEAD), steep=t, blocked=blocked)
+
+    def ahead() -> Ray:
+        """Compare the two sides. If neither is steep, or both are, try four times as far."""
+        sides = (rise, t, blocked), (last.rise, last.steep, last.blocked)
+        (high, steep, _), (low, _, ends) = select(
+            jnp.abs(rise) > jnp.abs(last.rise), sides, sides[::-1]
+        )
+        value = jnp.abs(last.lowest.value)
+        edge = eps**0.5 * jnp.minimum(jnp.abs(high), state.gain)
+        one_sided = ((jnp.abs(low) <= grown + jnp.minimum(edge, 4 * value)) & ~ends) | (high < 0)
+        one_sided &= jnp.abs(high) > _STEEP * (edge + grown)
+        scale = state.gain + value + rounding.underflow(noise, eps)
+        hopeless = (t > _WIDE) | (jnp.abs(low) > grown + eps**0.5 * state.gain)
         return new._replace(
-            t=jnp.where(mirrored, (last.steep + 1) / 2, 1 - jnp.where(steep, 1, 2) * (t - 1)),
+            t=jnp.where(one_sided, (steep + 1) / 2, 1 - 4 * (t - 1)),
             phase=first_case(
-                (mirrored & ((~steep & ~blocked) | (last.rise < 0)), Phase.BISECT),
-                (mirrored | (jnp.abs(t - 1) > _WIDE) | (LEVEL * grown > scale), Phase.DONE),
-                otherwise=Phase.SCAN,
+                (LEVEL * grown > scale, Phase.DONE),
+                (one_sided, Phase.BISECT),
+                (hopeless, Phase.DONE),
+                otherwise=Phase.BEHIND,
             ),
-            steep=jnp.where(steep & ~mirrored, t, last.steep),
+            steep=steep,
             edge=edge,
         )
 
     def bisect() -> Ray:
-        steep, level = select(jnp.abs(rise) > last.edge, (t, last.level), (last.steep, t))
-        found, lower = (rise > last.edge) & (rise < 4 * last.edge), rise < -last.edge
+        edge = last.edge + grown
+        steep, level = select(jnp.abs(rise) > edge, (t, last.level), (last.steep, t))
+        found, lower = (rise > edge) & (rise < 4 * edge), rise < -edge
         # Towards 0 it halves the exponent, since x may have run out over many decades.
         geometric = lax.sqrt(level) * lax.sqrt(jnp.maximum(steep, rounding.underflow(t, eps)))
         middle = jnp.where((steep >= 0) & (steep < level), geometric, (steep + level) / 2)
@@ -154,12 +169,14 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         )
 
     def tail() -> Ray:
-        fades = (slope / last.slope > _TAIL) & ((t - last.steep) * (1 - last.steep) > 0)
+        fades = (slope / last.slope > _TAIL) & (slope / last.slope < 1 / 2) & (rise > -grown)
+        fades &= (t - last.steep) * (1 - last.steep) > 0
         # If only ratios matter, a slight error in the ray makes such a tail around 0.
         units = jnp.where(jnp.abs(last.direction) > size / 16, size, jnp.inf)
         inner = jnp.minimum(jnp.abs(t - last.steep) + 1 / _FAR, reach(state.memory.start, units))
         fades &= reach(target(state, last._replace(t=last.steep)), units) > inner
-        more = fades & (rise > _TAIL * last.edge + LEVEL * noise)  # Hinges may lie close together.
+        # Hinges may lie close together, so it goes on while f has digits left.
+        more = fades & (rise > _TAIL * last.edge + LEVEL**2 * eps * state.gain + 4 * noise)
         return new._replace(
             t=t - _PAST * rise / slope,
             steep=t,
@@ -167,4 +184,4 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
             status=first_case((fades & ~more, Status.ASYMPTOTE), otherwise=Status.RUNNING),
         )
 
-    return lax.switch(last.phase, [fall, scan, bisect, tail])
+    return lax.switch(last.phase, [fall, behind, ahead, bisect, tail])

@@ -70,7 +70,9 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
     stationary = small & (here.value <= state.best.value + noise)  # For `published`.
     # f is mostly rounding if x has run out until that rivals f, or if its terms do not explain it.
     ran_out = dot(own, here.x**2 - 4 * start**2) > 0
-    swamped = ran_out & (LEVEL * noise > eps**0.5 * state.gain + jnp.abs(here.value))
+    swamped = ran_out & (
+        LEVEL * (noise + estimated.value) > eps**0.5 * state.gain + jnp.abs(here.value)
+    )
     explained = estimated.worst_value + eps * state.gain + rounding.underflow(noise, eps)
     swamped |= (noise > 4 * LEVEL * explained) & ~vanished
     # If the damping had to be raised, the curvature is negative beyond doubt. But from a bound,
@@ -104,7 +106,7 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
     """End the present restart if the trip from `old` to `state` has shown enough."""
     restart, point, best = state.restart, state.point, state.best
     rise, away = point.value - best.value, point.x - best.x
-    onward, size = restart.remaining == 3, plan.rounding.size
+    onward = restart.remaining == 3
     noise = lax.select(onward, LEVEL * restart.noise, restart.noise)  # x may have doubled.
     if problem.gtol is not None:
         noise += problem.gtol * jnp.sum(jnp.abs(away))
@@ -131,8 +133,7 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
         # One that is stuck higher up shows a valley whose slope the steps cannot follow.
         fails = ((higher & ~confirms) | (restart.doubt & ~back)) & ~onward | wild
         verdict = first_case((fails, Status.ILL_CONDITIONED), otherwise=restart.verdict)
-        ray = ~back & (reach(away, size) > _RETURNED * reach(offset(restart), size))
-        ray &= ~higher & ~wild & (problem.gtol is None)
+        ray = jnp.any(away != 0) & (problem.gtol is None)
         return state._replace(
             point=best,
             moved=(left == 0) | ray,

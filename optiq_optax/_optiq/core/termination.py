@@ -26,7 +26,7 @@ _HUGE = 1e50
 _CONTRACTION = 0.25
 # The model must hold this many Newton steps away, as in Kantorovich's theorem,
 _PROBE_DISTANCE = 16.0
-# where it may miss the change in the gradient by this share.
+# where it may miss the change in the gradient by this share, and one variable's by twice that.
 _PROBE_ERROR = 0.25
 
 
@@ -95,18 +95,12 @@ class Probe(NamedTuple):
 
 
 def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
-    """The probe joins the Newton step, the softest direction, and a move of every variable."""
-    model, newton = plan.model, plan.proposal.step
-    own, moving = model.diagonal, plan.proposal.quiescent
-    everyone, pull = plan.everyone, plan.pull
-    floor = dot(own * plan.rounding.x, plan.rounding.x) / 16 + rounding.underflow(own, problem.eps)
+    """The probe is some Newton steps long, or some roundings if that is more."""
+    model, own, moving = plan.model, plan.model.diagonal, plan.proposal.quiescent
+    floor = dot(own * plan.rounding.x, plan.rounding.x) / 64 + rounding.underflow(own, problem.eps)
     floor += problem.eps**2 * jnp.abs(state.point.value)
-    length = lax.sqrt(2 * jnp.abs(plan.predicted) + floor)
-    a, b = length * lax.rsqrt(dot(everyone, pull)), length * lax.rsqrt(dot(plan.push, plan.softest))
-    offset, force = a * everyone + b * plan.softest, a * pull + b * plan.push
-    side = jnp.where(dot(force, newton) < 0, -1, 1).astype(own.dtype)  # So that they do not cancel.
-    offset = jnp.where(moving, _PROBE_DISTANCE * (offset + side * newton), 0)
-    force = jnp.where(moving, _PROBE_DISTANCE * (force - side * model.grad), 0)
+    length = _PROBE_DISTANCE * lax.sqrt(2 * jnp.abs(plan.predicted) + floor)
+    offset, force = (jnp.where(moving, length * part, 0) for part in (plan.probe, plan.force))
     holds = (plan.proposal.control <= block.least_damping(own)) & (plan.hidden.flat == 0)
     holds &= jnp.all((moving & (own > 0)) | ~model.free)
     return Probe(offset, force, holds, *[own.dtype.type(1)] * 2)
@@ -118,6 +112,9 @@ def advance_probe(plan: Plan, last: Probe, tried: Point, solved: Array) -> tuple
     miss = settling.residual(plan, tried) - plan.model.grad - force
     error = dot(miss, solved + plan.proposal.step - offset)
     holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(force, offset)) & lax.is_finite(tried.value)
+    holds &= jnp.all(
+        (jnp.abs(miss) <= 2 * _PROBE_ERROR * plan.model.diagonal * jnp.abs(offset)) | (offset == 0)
+    )
     # The gradient at x may by chance have been far below its rounding. So try once more, further.
     again = ~holds & (last.scale == 1)
     side, scale = jnp.where(again, 1, -last.side), jnp.where(again, _PROBE_DISTANCE / 2, last.scale)
