@@ -19,11 +19,15 @@ NO_CAUSE = STALLED, oq.Status.ILL_CONDITIONED, oq.Status.MAX_STEPS
 
 
 class Case(NamedTuple):
-    """`expected` is the least value, the status that says why there is none, or None."""
+    """`expected` is the least value, the status that says why there is none, or None.
+
+    With None, the solve may name the true `cause` or none.
+    """
 
     f: Callable
     start: tuple
     expected: float | oq.Status | None
+    cause: oq.Status | None = None
 
 
 def softplus(z):
@@ -129,7 +133,7 @@ NO_MINIMUM = {
     "moved cubic": Case(lambda a, b: (a - 2) ** 3 + (b - 1) ** 2 + 4, (3, 3), UNBOUNDED),
     "rotated cubic": Case(lambda a, b: (a + b) ** 3 + (a - b - 1) ** 2, (2, 0.5), UNBOUNDED),
     "quintic": Case(lambda a, b: (a - 1) ** 5 + b**2, (2, 1), UNBOUNDED),
-    "staircase": Case(lambda a, b: a + jnp.sin(a) + b**2, (4, 1), None),
+    "staircase": Case(lambda a, b: a + jnp.sin(a) + b**2, (4, 1), None, UNBOUNDED),
     "exp": Case(lambda a, b: exp(-a) + b**2, (0, 1), ASYMPTOTE),
     "exp beside a bowl": Case(lambda a, b: exp(-a) + exp(b) - 3 * b, (0, 2), ASYMPTOTE),
     "rotated exp": Case(lambda a, b: exp(-a - b) + (a - 0.6 * b - 1) ** 2, (0, 1), ASYMPTOTE),

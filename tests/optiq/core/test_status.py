@@ -38,7 +38,7 @@ def test_says_why_there_is_no_minimum(name, method, dtype):
     case = zoo.NO_MINIMUM[name]
     result, _ = zoo.solve(case, method, dtype)
     if case.expected is None:
-        assert result.status in zoo.NO_CAUSE, result
+        assert result.status in (*zoo.NO_CAUSE, case.cause), result
     else:
         assert result.status == case.expected, result
         assert result.num_steps <= (0 if name.startswith("NaN") else 150)
