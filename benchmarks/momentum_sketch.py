@@ -60,8 +60,16 @@ def synthetic(rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
     yield "rank 1, independent", normal(STEPS, 300, 1) @ normal(STEPS, 1, 200)
     for rank in (1, 4):
         yield f"rank {rank}, drifting", drifting(300, rank) @ drifting(rank, 200)
-    steady, swinging = normal(2, 300, 1) @ normal(2, 1, 200)
-    yield "two fixed rank-1 terms, one swinging", steady + normal(STEPS, 1, 1) * swinging
+
+    def two_fixed(label: str, terms: np.ndarray) -> tuple[str, np.ndarray]:
+        return f"two fixed {label}, one swinging", terms[0] + normal(STEPS, 1, 1) * terms[1]
+
+    def one_hot(length: int) -> np.ndarray:
+        return np.eye(length, dtype=np.float32)[rng.integers(length, size=2)]
+
+    yield two_fixed("rank-1 terms", normal(2, 300, 1) @ normal(2, 1, 200))
+    yield two_fixed("rows", one_hot(300)[:, :, None] @ normal(2, 1, 200))
+    yield two_fixed("columns", normal(2, 300, 1) @ one_hot(200)[:, None, :])
 
 
 @jax.jit

@@ -1,6 +1,8 @@
 """Time, memory and compilation of both momentum variants, as ratios to `optax.adam`.
 
-python -m benchmarks.momentum_speed [--largest 2e8]
+python -m benchmarks.momentum_speed [--largest 2e8] [--devices 1]
+
+With `--devices`, JAX sees that many CPU devices and the leaves are split over none of them.
 """
 
 import argparse
@@ -59,6 +61,7 @@ def models() -> list[tuple[str, Shapes]]:
         ("transformer", transformer(64, 2, 128)),
         ("transformer", transformer(224, 12, 6000)),
         ("transformer", transformer(768, 12, 10_000)),
+        ("one vector", [(10**6,)]),
     ]
 
 
@@ -163,12 +166,14 @@ def training_steps() -> Iterator[harness.Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--largest", type=float, default=2e8, help="the most parameters to try")
+    parser.add_argument("--devices", type=int, default=1, help="CPU devices for JAX to see")
     options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", options.devices)
     tables = {}
     for name, rows in {"updates": updates(options.largest), "steps": training_steps()}.items():
         tables[name] = list(tqdm(rows, desc=name))
         harness.show(name, tables[name])
-    harness.save("momentum_speed", tables)
+    harness.save("momentum_speed" + ("_devices" if options.devices > 1 else ""), tables)
 
 
 if __name__ == "__main__":

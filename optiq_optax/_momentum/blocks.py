@@ -16,28 +16,56 @@ from jax import lax
 _SHARD_COUNTS = 2**8 * 3 * 5 * 7
 
 
+class Fold(NamedTuple):
+    """An axis cut into bands, and each band into pleats, which are laid on top of each other."""
+
+    axis: int
+    band: int
+    pleat: int
+
+    def onto(self, index: Any) -> Any:
+        """Where an index lands. A short last pleat is laid against the far end of the others."""
+        in_band, short = index % self.band, self.band % self.pleat
+        shift = (in_band >= self.band - short).astype(np.uint32) * (self.pleat - short)
+        return index // self.band * self.pleat + (in_band + shift) % self.pleat
+
+
 class Block(NamedTuple):
     """A box of entries of a leaf."""
 
     values: jax.Array
     shape: tuple[int, ...]  # Of the whole leaf.
     start: tuple[Any, ...]  # The index in the whole leaf of the first entry; may be traced.
+    aligned: bool = True  # Whether `start` is a multiple of the shape of `values`.
 
     def extent(self, axes: Sequence[int]) -> int:
         """The number of indices that `axes` span in the whole leaf."""
         return math.prod(self.shape[axis] for axis in axes)
 
-    def positions(self, axes: Sequence[int]) -> Any:
-        """For each index along `axes`, its row-major rank in the whole leaf."""
-        ranks = np.zeros((), np.uint32)
-        for axis in axes:
-            index = np.arange(self.values.shape[axis], dtype=np.uint32) + self.start[axis]
-            ranks = ranks[..., None] * np.uint32(self.shape[axis]) + index[(None,) * ranks.ndim]
+    def positions(self, axes: Sequence[int], fold: Fold | None = None, indices: Any = None) -> Any:
+        """For each index along `axes`, its row-major rank in the whole leaf.
+
+        Or in the folded leaf, for these `indices` along the fold's axis, which then varies fastest.
+        """
+        ranks, stride = np.zeros((1,) * len(axes), np.uint32), 1
+        for axis in sorted(axes, key=lambda axis: (not fold or axis != fold.axis, -axis)):
+            index, length = np.arange(self.values.shape[axis], dtype=np.uint32), self.shape[axis]
+            if fold and axis == fold.axis:
+                index, length = (
+                    fold.onto(indices + self.start[axis]),
+                    length // fold.band * fold.pleat,
+                )
+            else:
+                index = index + self.start[axis]
+            ranks = ranks + np.uint32(stride) * index.reshape(
+                [-1 if a == axis else 1 for a in axes]
+            )
+            stride *= length
         return ranks
 
     def split_longest_axis(self) -> "Block":
         """That axis as two, padded with zeros if need be."""
-        values, shape, start = self
+        values, shape, start, _ = self
         axis = int(np.argmax(shape))
         all_rows, width = _rows_and_width(shape[axis])
 
@@ -54,6 +82,7 @@ class Block(NamedTuple):
             padded.reshape(replace(values.shape, rows, width)),
             replace(shape, all_rows, width),
             replace(start, start[axis] // width, 0),
+            aligned=not is_part,
         )
 
 
@@ -66,30 +95,23 @@ def _rows_and_width(length: int) -> tuple[int, int]:
     return runs * rows_in_run, math.ceil(run / rows_in_run)
 
 
-def whole(leaf: jax.Array) -> Block:
-    """All of a leaf."""
-    return Block(leaf, leaf.shape, (0,) * leaf.ndim)
-
-
 def shape_code(shape: Sequence[int]) -> int:
     """A 31-bit checksum of a shape, for a state to remember it by."""
     return zlib.crc32(np.array(shape, "<i8").tobytes()) >> 1
 
 
 def on_shard(
-    function: Callable[..., Any],
-    mesh_axes: Sequence[Hashable],
-    shard: jax.Array,
-    code: jax.Array,
-    *args: Any,
+    function: Callable[[Block], Any], mesh_axes: Sequence[Hashable], shard: jax.Array, code: Any
 ) -> Any:
-    """`function(block, *args)`, for a shard of the leaf whose shape has this `code`.
+    """`function(block)`, for a shard of the leaf whose shape has this `code`.
 
     JAX says which mesh axes split a leaf, but not along which of its axes. So each possibility is
     a branch. Among those that give the same shape, or if none fits, the first is taken: the one
     where earlier mesh axes split earlier axes of the leaf.
     """
     shard = jnp.atleast_1d(shard)
+    if not mesh_axes:
+        return function(Block(shard, shard.shape, (0,) * shard.ndim))
     blocks: dict[tuple[int, ...], Block] = {}
     for axes in itertools.product(range(shard.ndim), repeat=len(mesh_axes)):
         shape, start = list(shard.shape), list[Any]((0,) * shard.ndim)
@@ -99,4 +121,4 @@ def on_shard(
         blocks.setdefault(tuple(shape), Block(shard, tuple(shape), tuple(start)))
     fits = code == np.array([shape_code(shape) for shape in blocks], np.int32)
     branches = [functools.partial(function, block) for block in blocks.values()]
-    return lax.switch(jnp.argmax(fits), branches, *args)
+    return lax.switch(jnp.argmax(fits), branches)

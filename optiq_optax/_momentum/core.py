@@ -7,25 +7,43 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optiq_optax._momentum import sketched_window, window, xla
+from optiq_optax._momentum import sketched_window, window
 from optiq_optax._momentum.arithmetic import abs_sq, sqrt, times
 from optiq_optax._momentum.rule import Decision, Hyperparameters, Rule, Signals
-from optiq_optax._momentum.sketched_window import SketchState
 from optiq_optax._momentum.stats import MomentumStats
 from optiq_optax._momentum.sums import AxisName, tree_size
 
 
 class MomentumState(NamedTuple):
-    """The state of both variants. Every tree in it is split across devices like the parameters."""
+    """The state with an exact window. Its trees are split across devices like the parameters."""
 
     count: jax.Array  # type: ignore[assignment]
     mu: optax.Updates
     nu: optax.Updates
     previous_grad: optax.Updates | None  # None when the window stands in for it.
-    previous_params: optax.Params | None  # None with a sketch, or when the rule does not use it.
-    window: window.WindowState | SketchState | None  # None if exact and without a variance term.
+    previous_params: optax.Params | None  # None when the rule does not use it.
+    window: window.WindowState | None  # None without a variance term.
     memory: Any  # The rule's own scalars.
     stats: MomentumStats
+
+
+class SketchedMomentumState(NamedTuple):
+    """The state with a sketched window."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates
+    nu: optax.Updates
+    window: sketched_window.SketchState
+    memory: Any
+    stats: MomentumStats
+    # Checkpoint libraries refuse a state of the other kind before any code of ours runs, and their
+    # errors list the fields that differ. So this field, which holds only a zero, says what to do.
+    pass_window_exact_if_checkpoint_lacks_this_else_window_sketch: dict[str, jax.Array]
+
+
+State = MomentumState | SketchedMomentumState
+# Each has `measure`, which moves the window, and `follow`, which sees the step that was taken.
+_WINDOWS = {"exact": window, "sketch": sketched_window}
 
 
 class Options(NamedTuple):
@@ -43,11 +61,10 @@ def step(
     grads: list[jax.Array],
     state: Any,
     params: list[jax.Array] | None,
-) -> tuple[list[jax.Array], MomentumState]:
+) -> tuple[list[jax.Array], State]:
     """One update, of a state whose trees are lists of non-empty leaves."""
-    rule, axis_name = options.rule, options.axis_name
-    measure = sketched_window.measure if options.window == "sketch" else window.measure
-    sums, total_variance, state = measure(rule, axis_name, grads, params, state)
+    rule, axis_name, kind = options.rule, options.axis_name, _WINDOWS[options.window]
+    sums, total_variance, state = kind.measure(rule, axis_name, grads, params, state)
 
     count, size = optax.safe_increment(state.count), float(tree_size(grads, axis_name))
     t = count.astype(total_variance.dtype)
@@ -59,11 +76,7 @@ def step(
         for leaves in zip(grads, state.mu, state.nu, strict=True)
     ]
     directions, mu, nu = map(list, zip(*moved, strict=True))
-    if options.window == "sketch":
-        sketched_mu = _momentum(weights, state.window.sketched_mu, state.window.sketched_grads[0])
-        state = state._replace(window=state.window._replace(sketched_mu=sketched_mu))
-    if state.previous_params:
-        directions = xla.after_saving(state.previous_params, directions)
+    directions, state = kind.follow(functools.partial(_momentum, weights), directions, state)
 
     restarts = state.stats.restarts + choice.restarted.astype(jnp.int32)
     stats = MomentumStats(choice.beta, choice.curvature, choice.variance, restarts)

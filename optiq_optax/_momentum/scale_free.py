@@ -151,7 +151,7 @@ def scale_free_momentum(
 
     and returns `-learning_rate * (direction + weight_decay * params)`. Both signals lie in [0, 1]
     and ignore the units of the loss and the learning rate. `update` needs `params` only for weight
-    decay. By default the norms are estimated from a sketch, which is exact up to 1,024 parameters.
+    decay. By default the norms are estimated from a sketch, which is exact up to 2,048 parameters.
 
     Args:
         learning_rate: A step size or a schedule. Start from Adam's; without noise, from 3 to 10

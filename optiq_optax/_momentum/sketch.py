@@ -1,11 +1,14 @@
 """A fixed random linear map from a list of leaves to one short vector.
 
-It keeps norms and inner products in expectation, and has two stages:
+It is a count sketch: each coordinate is added, with a random sign, to one bucket. That keeps norms
+and inner products in expectation. There are two stages:
 
-1. Each large leaf, seen as a tall matrix G, shrinks to `G.T @ R / 4`, where R has 16 columns of
-   random signs. The few that are too thin for that, however they are reshaped, stay whole.
-2. The small leaves and then the large ones are laid end to end, given random signs, and wrapped
-   around 1,024 buckets: a count sketch. A tree with no more coordinates than that loses nothing.
+1. Each large leaf, seen as a matrix G, shrinks to the 32 by 64 matrix `R @ fold(S * G) @ C`. S has
+   a random sign for each entry, which spreads a G of low rank over the whole result. The fold adds
+   up to 8 rows into one, R adds rows that are equal modulo 32, and C columns modulo 64.
+   The few leaves that make no such matrix, however reshaped, are signed and wrapped as in stage 2.
+2. The small leaves and then these matrices are laid end to end, given random signs, and wrapped
+   around 2,048 buckets. A tree with no more coordinates than that loses nothing.
 
 Every sign is a hash of a position in the unsharded leaf or in the line, so shapes alone fix the
 map. Changing the hash or any constant here changes the meaning of saved states.
@@ -22,137 +25,133 @@ import numpy as np
 from jax import lax
 
 from optiq_optax._momentum import blocks, xla
-from optiq_optax._momentum.blocks import Block
+from optiq_optax._momentum.blocks import Block, Fold
 from optiq_optax._momentum.sums import AxisName, split_axes, tree_size
 
-_BUCKETS = 1024
-# A gradient of rank one is measured by only this many numbers, but each costs a multiplication
-# for every parameter.
-_PROJECTIONS = 16
-# The line is kept as a matrix with a row for each projection, and read column by column.
-_BUCKET_COLUMNS = _BUCKETS // _PROJECTIONS
-# Up to this size, a leaf is cheaper to put in the line as it is.
-_SMALL = 2048
-_PROJECTION_SEED, _LINE_SEED = 0x243F6A88, 0xA4093822
+# A gradient that lies in one column of a leaf is measured by `_ROWS` numbers, and one that lies in
+# one row by `_COLUMNS`.
+_ROWS, _COLUMNS = 32, 64
+_BUCKETS = _ROWS * _COLUMNS
+# A fold adds up to this many entries, so the product with R costs only 4 multiplications for each.
+_PLEATS = 8
+_SHORTEST_PLEAT = 8
+# Of a matrix that reaches enough of the buckets.
+_SHORTEST_SIDE = 16
+_ROW_SEED, _COLUMN_SEED, _LINE_SEED = 0x243F6A88, 0x13198A2E, 0xA4093822
 
 
 def length(coordinates: int | None) -> int:
     """How many buckets a tree of this size, or of any size, can reach."""
-    if coordinates is None or coordinates >= _BUCKETS:
-        return _BUCKETS
-    return _PROJECTIONS * max(1, math.ceil(coordinates / _PROJECTIONS))
+    return _BUCKETS if coordinates is None else min(_BUCKETS, max(1, coordinates))
 
 
 def sketch(
     leaves: Sequence[jax.Array], shape_codes: jax.Array, like: jax.Array, axis_name: AxisName
 ) -> jax.Array:
     """The sums in the buckets, with the length and dtype of `like` and the same on every device."""
-    if axis_name is None and xla.on_one_device():
-        buckets = _of_whole_leaves(leaves, like.dtype)
-    else:
-        buckets = _leaf_by_leaf(leaves, shape_codes, like.dtype, axis_name)
-    return buckets[:, : like.size // _PROJECTIONS].ravel()
+
+    def piece(index: int, leaf: jax.Array) -> jax.Array:
+        axes = split_axes([leaf], axis_name)
+        return _piece(axes, leaf, shape_codes[index] if axes else None).astype(like.dtype)
+
+    is_small = [tree_size([leaf], axis_name) <= _BUCKETS for leaf in leaves]
+    small = [piece(index, leaf) for index, leaf in enumerate(leaves) if is_small[index]]
+    large = xla.in_turns(piece, [item for item in enumerate(leaves) if not is_small[item[0]]])
+    padding = jnp.zeros(-sum(piece.size for piece in small) % like.size, like.dtype)
+    line = lax.concatenate([*small, padding, *large], 0).reshape(-1, like.size)
+    positions = np.arange(line.size, dtype=np.uint32).reshape(line.shape)
+    return (_signs(positions, _LINE_SEED, like.dtype) * line).sum(0)
 
 
-def _of_whole_leaves(leaves: Sequence[jax.Array], dtype: Any) -> jax.Array:
-    """The definition, with the line written out. That would gather sharded leaves."""
-    small = [leaf.ravel().astype(dtype) for leaf in leaves if leaf.size <= _SMALL]
-    pieces = [_in_columns(lax.concatenate(small, 0))] if small else []
-    pieces += [_piece(leaf).astype(dtype) for leaf in leaves if leaf.size > _SMALL]
-    padding = -sum(piece.shape[1] for piece in pieces) % _BUCKET_COLUMNS
-    line = lax.concatenate([*pieces, jnp.zeros((_PROJECTIONS, padding), dtype)], 1)
-    signs = _column_signs(np.arange(line.shape[1], dtype=np.uint32), _LINE_SEED, dtype)
-    return (signs * line).reshape(_PROJECTIONS, -1, _BUCKET_COLUMNS).sum(1)
+@functools.partial(jax.jit, static_argnums=0)  # Traced once for each shape.
+def _piece(mesh_axes: tuple[Hashable, ...], leaf: jax.Array, code: jax.Array | None) -> jax.Array:
+    """A leaf's stretch of the line. Each device takes products over its own entries only."""
+    grid = xla.replicated(lambda x: blocks.on_shard(_reduce, mesh_axes, x, code), leaf)
+    return lax.psum(grid, mesh_axes).ravel()[: leaf.size * lax.axis_size(mesh_axes)]
 
 
-@jax.jit
-def _piece(leaf: jax.Array) -> jax.Array:
-    projected = _project(blocks.whole(leaf))
-    return _in_columns(leaf) if projected is None else projected.values.reshape(_PROJECTIONS, -1)
+def _reduce(block: Block) -> jax.Array:
+    """Stage 1. Small leaves pass through."""
+    axes = range(len(block.shape))
+    if block.extent(axes) <= _BUCKETS:
+        return _wrap(block)
+    # R or C would be nearly as large as a thin leaf, and most buckets would stay empty.
+    short, long = sorted(map(block.extent, _sides(block)))
+    matrix = block.split_longest_axis() if long > 4 * short**2 else block
+    if min(map(matrix.extent, _sides(matrix))) >= _SHORTEST_SIDE:
+        return _project(matrix)
+    signs = _signs(block.positions(axes), _ROW_SEED, block.values.dtype)
+    return _wrap(block._replace(values=signs * block.values))
 
 
-def _in_columns(values: jax.Array) -> jax.Array:
-    return jnp.pad(values.ravel(), (0, -values.size % _PROJECTIONS)).reshape(-1, _PROJECTIONS).T
+def _wrap(block: Block) -> jax.Array:
+    """The entries in row-major order, wrapped around the buckets if there are more of them."""
+    values, axes = block.values, range(len(block.shape))
+    length = min(_BUCKETS, block.extent(axes))
+    if values.shape == block.shape and xla.on_one_device():
+        return jnp.pad(values.ravel(), (0, -values.size % length)).reshape(-1, length).sum(0)
+    # The same sums as a product, since reshaping a sharded leaf would gather it.
+    positions = block.positions(axes) % length
+    rows = _one_hot(positions // _COLUMNS, math.ceil(length / _COLUMNS), values.dtype)
+    columns = _one_hot(positions % _COLUMNS, _COLUMNS, values.dtype)
+    return _contract(values[..., None] * rows, axes, columns, axes)
 
 
-def _leaf_by_leaf(
-    leaves: Sequence[jax.Array], shape_codes: jax.Array, dtype: Any, axis_name: AxisName
-) -> jax.Array:
-    """The same sums, from products that each device can take over its own entries."""
-    is_large = [tree_size([leaf], axis_name) > _SMALL for leaf in leaves]
-    parts, offset = [], jnp.uint32(0)
-    for index in sorted(range(len(leaves)), key=is_large.__getitem__):
-        axes = split_axes([leaves[index]], axis_name)
-        part, offset = _place_shard(axes, leaves[index], shape_codes[index], offset)
-        parts.append(lax.psum(part.astype(dtype), axes))
-    return jnp.stack(parts).sum(0)
+def _project(block: Block) -> jax.Array:
+    """`R @ fold(S * G) @ C`."""
+    (rows, columns), fold, dtype = _sides(block), _fold(block), block.values.dtype
+    # The top bit of a product of two hashes is as good a sign as a hash of its own, and cheaper.
+    row_bits = _hash(block.positions(rows), _ROW_SEED).astype(np.int32)
+    column_bits = _hash(block.positions(columns), _COLUMN_SEED).astype(np.int32)
+    is_positive = jnp.expand_dims(row_bits, columns) * jnp.expand_dims(column_bits, rows) >= 0
+    signed = block._replace(values=jnp.where(is_positive, block.values, -block.values))
+
+    values, indices = xla.folded(signed, fold)
+    r = _one_hot(block.positions(rows, fold, indices) % _ROWS, _ROWS, dtype)
+    c = _one_hot(block.positions(columns, fold, indices) % _COLUMNS, _COLUMNS, dtype)
+    projected = _contract(r.transpose(-1, *rows), range(1, r.ndim), values, rows)
+    return _contract(projected, range(1, projected.ndim), c, range(len(columns)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _place_shard(
-    mesh_axes: tuple[Hashable, ...], *arrays: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    return xla.replicated(functools.partial(blocks.on_shard, _place, mesh_axes), *arrays)
-
-
-def _place(block: Block, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """What a block adds to the buckets if the line so far ends at `offset`, and the new end."""
-    axes, dtype = range(block.values.ndim), block.values.dtype
-    # Products with one-hot factors: unlike scatters, they add in a fixed order on accelerators.
-    one_hot = functools.partial(jax.nn.one_hot, dtype=dtype)
-    projected = None
-    if block.extent(axes) > _SMALL:
-        projected, offset = _project(block), offset + -offset % _PROJECTIONS
-    if projected is None:
-        positions = offset + block.positions(axes)
-        signed = _signs(positions, _LINE_SEED, dtype) * block.values
-        rows = signed[..., None] * one_hot(positions % _PROJECTIONS, _PROJECTIONS)
-        columns = one_hot(positions // _PROJECTIONS % _BUCKET_COLUMNS, _BUCKET_COLUMNS)
-        return _contract(rows, axes, columns, axes), offset + block.extent(axes)
-    axes = range(1, projected.values.ndim)
-    positions = offset // _PROJECTIONS + projected.positions(axes)
-    signed = _column_signs(positions, _LINE_SEED, dtype) * projected.values
-    columns = one_hot(positions % _BUCKET_COLUMNS, _BUCKET_COLUMNS)
-    return _contract(signed, axes, columns, range(len(axes))), offset + math.prod(projected.shape)
-
-
-def _project(block: Block) -> Block | None:
-    """Stage 1, with the projections on the first axis. None if the leaf makes no useful matrix."""
-    long, short = _sides(block)
-    # R would be nearly as large as a thin leaf, and leave too little of it.
-    if block.extent(long) > 4 * block.extent(short) ** 2:
-        block = block.split_longest_axis()
-        long, short = _sides(block)
-    if block.extent(short) < _PROJECTIONS:
-        return None
-    signs = _column_signs(block.positions(long), _PROJECTION_SEED, block.values.dtype)
-    return Block(
-        _contract(signs / math.sqrt(_PROJECTIONS), range(1, signs.ndim), block.values, long),
-        (_PROJECTIONS, *(block.shape[axis] for axis in short)),
-        (0, *(block.start[axis] for axis in short)),
-    )
-
-
-def _sides(block: Block) -> list[range]:
-    """The leading and trailing axes that make the squarest matrix, longer side first."""
+def _sides(block: Block) -> tuple[range, range]:
+    """The axes that count as rows, and the fewest last axes that give enough columns."""
     rank = len(block.shape)
-    cuts = [(range(cut), range(cut, rank)) for cut in range(1, rank + 1)]
-    squarest = min(cuts, key=lambda sides: max(map(block.extent, sides)))
-    return sorted(squarest, key=block.extent, reverse=True)
+    cuts = [cut for cut in range(1, rank) if block.extent(range(cut, rank)) >= _SHORTEST_SIDE]
+    cut = max(cuts, default=1)
+    return range(cut), range(cut, rank)
 
 
-def _column_signs(columns: Any, seed: int, dtype: Any) -> Any:
-    """A sign for each projection, on a new first axis, in each of these columns."""
-    rows = np.arange(_PROJECTIONS, dtype=np.uint32).reshape(-1, *[1] * columns.ndim)
-    return _signs(columns[None] * np.uint32(_PROJECTIONS) + rows, seed, dtype)
+def _fold(block: Block) -> Fold:
+    """The fold that makes R cheap to apply, or for a flat matrix C."""
+    rows, columns = _sides(block)
+    height = block.extent(rows)
+    is_flat = height < _ROWS * _PLEATS and block.extent(columns) > _PLEATS * height
+    side, to_leave = (columns, _COLUMNS) if is_flat else (rows, _ROWS)
+    pleats = min(_PLEATS, max(1, block.extent(side) // to_leave))
+    axis = max(side, key=block.shape.__getitem__)
+    # Short bands of rows lie on one device each, and long pleats keep neighbouring rows apart.
+    band = block.shape[axis]
+    while not is_flat and band % 2 == 0 and band // 2 >= pleats * _SHORTEST_PLEAT:
+        band //= 2
+    return Fold(axis, band, math.ceil(band / pleats))
 
 
-def _signs(positions: Any, seed: int, dtype: Any) -> Any:
-    """1 or -1, from the top bit of MurmurHash3's finaliser; a constant for NumPy `positions`."""
+def _hash(positions: Any, seed: int) -> Any:
+    """32 random bits from MurmurHash3's finaliser; a constant for NumPy `positions`."""
     bits = positions * np.uint32(0x9E3779B1) + np.uint32(seed)
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return 1 - 2 * (bits >> 31).astype(dtype)
+    return bits ^ (bits >> 16)
+
+
+def _signs(positions: Any, seed: int, dtype: Any) -> Any:
+    return 1 - 2 * (_hash(positions, seed) >> 31).astype(dtype)
+
+
+def _one_hot(indices: Any, count: int, dtype: Any) -> Any:
+    """A factor that adds in a fixed order, which a scatter does not on accelerators."""
+    classes = np.arange(count, dtype=np.uint32)[(None,) * indices.ndim]
+    return (indices[..., None] == classes).astype(dtype)
 
 
 def _contract(x: Any, x_axes: Sequence[int], y: Any, y_axes: Sequence[int]) -> jax.Array:

@@ -4,6 +4,7 @@ The variance of n vectors is the sum of the squared distances of all pairs, over
 is measured once, and kept with the older of its pair, so nothing is ever subtracted.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -65,3 +66,11 @@ def measure(
     held = jnp.minimum(state.count, older).astype(distances.dtype) + 1
     window = SketchState(jnp.vstack([grad, past[:-1]]), mu, point, distances, shape_codes)
     return sums, distances.sum() / held**2, state._replace(window=window)
+
+
+def follow(
+    momentum: Callable[[jax.Array, jax.Array], jax.Array], directions: list[jax.Array], state: Any
+) -> tuple[list[jax.Array], Any]:
+    """The directions, and `state` with the sketch of `mu` moved by `momentum(mu, grad)`."""
+    sketched_mu = momentum(state.window.sketched_mu, state.window.sketched_grads[0])
+    return directions, state._replace(window=state.window._replace(sketched_mu=sketched_mu))

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from optiq_optax._momentum import arithmetic, sketched_window, window, xla
-from optiq_optax._momentum.core import MomentumState, Options, step
+from optiq_optax._momentum.core import MomentumState, Options, SketchedMomentumState, State, step
 from optiq_optax._momentum.rule import Hyperparameters
-from optiq_optax._momentum.sketched_window import SketchState
 from optiq_optax._momentum.stats import MomentumStats
+
+_RESTORE_HINT = 'pass window="exact" if the checkpoint lacks this, else window="sketch"'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +26,10 @@ class Momentum:
     history_dtype: Any
     mu_dtype: Any
 
-    def init(self, params: optax.Params) -> MomentumState:
+    def init(self, params: optax.Params) -> State:
         # Fresh buffers each time, since a donated state must not alias itself.
         def zeros() -> optax.Updates:
-            return jax.tree.map(_zeros_like, params)
+            return jax.tree.map_with_path(_zeros_like, params)
 
         def stored(m: jax.Array) -> jax.Array:
             return m if self.mu_dtype is None or jnp.iscomplexobj(m) else m.astype(self.mu_dtype)
@@ -39,23 +40,26 @@ class Momentum:
             key=lambda dtype: dtype.itemsize,
             default=jnp.float32,
         )
-        state = MomentumState(
-            count=jnp.zeros((), jnp.int32),
-            mu=jax.tree.map(stored, mu),
-            nu=jax.tree.map(jnp.real, zeros()),
-            previous_grad=None,
-            previous_params=None,
-            window=None,
-            memory=rule.init(dtype),
-            stats=MomentumStats(*(jnp.zeros((), d) for d in (dtype, dtype, dtype, jnp.int32))),
-        )
+        shared: dict[str, Any] = {
+            "count": jnp.zeros((), jnp.int32),
+            "mu": jax.tree.map(stored, mu),
+            "nu": jax.tree.map(jnp.real, zeros()),
+            "memory": rule.init(dtype),
+            "stats": MomentumStats(*(jnp.zeros((), d) for d in (dtype, dtype, dtype, jnp.int32))),
+        }
         sensitivity = self.hyper.variance_sensitivity
         size = 1 if isinstance(sensitivity, int | float) and not sensitivity else self.window_size
         if self.options.window == "sketch":
             leaves = [leaf for leaf in jax.tree.leaves(mu) if leaf.size]
             sketch = sketched_window.init(leaves, int(size), rule, dtype, self.options.axis_name)
-            return state._replace(window=sketch)
-        return state._replace(
+            hint = {_RESTORE_HINT: jnp.zeros((), jnp.int32)}
+            return SketchedMomentumState(
+                **shared,
+                window=sketch,
+                pass_window_exact_if_checkpoint_lacks_this_else_window_sketch=hint,
+            )
+        return MomentumState(
+            **shared,
             previous_grad=None if size > 1 and self.history_dtype is None else zeros(),
             previous_params=zeros() if rule.needs_params else None,
             window=window.init(zeros(), int(size), self.history_dtype, dtype) if size > 1 else None,
@@ -67,9 +71,9 @@ class Momentum:
         state: Any,
         params: optax.Params | None = None,
         **extra_args: Any,
-    ) -> tuple[optax.Updates, MomentumState]:
+    ) -> tuple[optax.Updates, State]:
         del extra_args
-        made_with = "sketch" if isinstance(state.window, SketchState) else "exact"
+        made_with = "sketch" if isinstance(state, SketchedMomentumState) else "exact"
         if made_with != self.options.window:
             raise ValueError(
                 f'This state was made with window="{made_with}", but the optimiser has '
@@ -86,8 +90,15 @@ class Momentum:
         return _update(self.options, self.hyper, updates, state, params)
 
 
-def _zeros_like(parameter: jax.Array) -> jax.Array:
-    return xla.split_like(parameter, jnp.zeros_like(parameter, arithmetic.working_dtype(parameter)))
+def _zeros_like(path: Any, parameter: Any) -> jax.Array:
+    try:
+        zeros = jnp.zeros_like(parameter, arithmetic.working_dtype(parameter))
+    except TypeError as cause:
+        raise TypeError(
+            f"The parameter{jax.tree_util.keystr(path)} must be an array of numbers, got "
+            f"{parameter!r}. Leave it out of the tree, or put None in its place."
+        ) from cause
+    return xla.split_like(parameter, zeros)
 
 
 # Compiled here so that a loop without `jit` does not compile the window's loop at every step.
@@ -96,9 +107,9 @@ def _update(
     options: Options,
     hyper: Hyperparameters,
     updates: optax.Updates,
-    state: MomentumState,
+    state: State,
     params: optax.Params | None,
-) -> tuple[optax.Updates, MomentumState]:
+) -> tuple[optax.Updates, State]:
     """Unpacks the trees for `step`, which sees only lists of non-empty arrays."""
     structure: Any = jax.tree.structure(state.mu)
     active = [index for index, mu in enumerate(jax.tree.leaves(state.mu)) if mu.size]
@@ -136,19 +147,25 @@ def _cast(name: str, path: Any, mu: jax.Array, nu: jax.Array, leaf: Any) -> jax.
     dtype = mu.dtype if jnp.iscomplexobj(mu) else nu.dtype
     if leaf is None:
         return jnp.zeros_like(mu, dtype)
-    if jnp.shape(leaf) != mu.shape:
+    where = f"The {name}{jax.tree_util.keystr(path)}"
+    if not isinstance(leaf, jax.Array):
+        raise TypeError(f"{where} is a {type(leaf).__name__}, but `init` saw an array there.")
+    if leaf.shape != mu.shape:
         raise ValueError(
-            f"The {name}{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}, but the "
-            f"optimiser's state was made for shape {mu.shape}."
+            f"{where} has shape {leaf.shape}, but the optimiser's state was made for shape "
+            f"{mu.shape}."
         )
-    return jnp.asarray(leaf).astype(dtype)
+    kinds = (jnp.bool_, jnp.integer, jnp.inexact if jnp.iscomplexobj(mu) else jnp.floating)
+    if not any(jnp.issubdtype(leaf.dtype, kind) for kind in kinds):
+        raise TypeError(f"{where} has dtype {leaf.dtype}, but the optimiser's state is {dtype}.")
+    return leaf.astype(dtype)
 
 
-def _map_trees(function: Any, *states: MomentumState) -> MomentumState:
+def _map_trees(function: Any, *states: State) -> State:
     """The first state, with `function` applied to each of its parameter-like trees as a whole."""
 
     def replace(fields: tuple[str, ...], *tuples: Any) -> Any:
-        present = [field for field in fields if getattr(tuples[0], field) is not None]
+        present = [field for field in fields if getattr(tuples[0], field, None) is not None]
         return tuples[0]._replace(
             **{field: function(*(getattr(t, field) for t in tuples)) for field in present}
         )

@@ -7,7 +7,7 @@ the rings whenever the sum is small beside what has passed through it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,6 +74,15 @@ def measure(
     )
     moved = {"previous_grad": previous_grad, "previous_params": previous_params, "window": window}
     return sums, variance, state._replace(**moved)
+
+
+def follow(
+    momentum: Callable[[jax.Array, jax.Array], jax.Array], directions: list[jax.Array], state: Any
+) -> tuple[list[jax.Array], Any]:
+    """The directions and `state`. This window reads `mu` itself, so it has no copy to move."""
+    del momentum
+    saved = state.previous_params
+    return xla.after_saving(saved, directions) if saved else directions, state
 
 
 class _Slide:

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optiq_optax._momentum.arithmetic import Terms
+from optiq_optax._momentum.arithmetic import Terms, times
+from optiq_optax._momentum.blocks import Block, Fold
 
 Tree = TypeVar("Tree")
 
@@ -26,6 +27,8 @@ _UNROLLED = 8
 # Vectorising leaves partial sums of an eighth of the tree. Beyond this many coordinates they no
 # longer come from memory that the allocator keeps, and page faults cost more than was gained.
 _MAX_VECTORISED = 2**22
+# Folding this many coordinates takes 8 MB, and glibc keeps freed blocks of up to 32 MB.
+_TURN = 2**24
 
 
 def on_one_device() -> bool:
@@ -50,6 +53,31 @@ def replicated(function: Callable[..., Tree], *arrays: jax.Array) -> Tree:
     return function(*arrays)
 
 
+def folded(block: Block, fold: Fold) -> tuple[jax.Array, np.ndarray]:
+    """The values and their indices along the fold's axis, ready for a product over that axis.
+
+    Those that the fold joins are added first, unless they may lie on different devices.
+    """
+    values, (axis, band, pleat) = block.values, fold
+    length = values.shape[axis]
+    indices = np.arange(length, dtype=np.uint32)
+    is_part = length < block.shape[axis]
+    devices = math.lcm(jax.device_count(), jax.typeof(values).sharding.mesh.size or 1)
+    shards = 1 if is_part else math.gcd(length, devices)
+    if length // shards % band or (is_part and not block.aligned):
+        return values, indices
+    before, after = values.shape[:axis], values.shape[axis + 1 :]
+    bands, pleats = values.reshape(*before, -1, band, *after), []
+    # XLA would store the operand of a reduction, but fuses whatever feeds a sum of slices.
+    for start in range(0, band, pleat):
+        overlap = max(0, start + pleat - band)
+        part = lax.slice_in_dim(bands, start - overlap, start - overlap + pleat, axis=axis + 1)
+        is_new = (np.arange(pleat) >= overlap).reshape(1, *[1] * axis, -1, *[1] * len(after))
+        pleats.append(part * is_new.astype(part.dtype) if overlap else part)  # Padding is slower.
+    sums = functools.reduce(lax.add, pleats).reshape(*before, -1, *after)
+    return sums, indices[indices % band < pleat]
+
+
 def after_reads(results: Iterable[jax.Array], new: Tree, old: Tree) -> Tree:
     """`new`, but only once the scalar `results` are known.
 
@@ -58,6 +86,25 @@ def after_reads(results: Iterable[jax.Array], new: Tree, old: Tree) -> Tree:
     # Always true. The division keeps XLA from copying the sum into each leaf's kernel.
     was_read = ~(1 / sum(map(jnp.abs, results)) < 0)
     return jax.tree.map(functools.partial(jnp.where, was_read), new, old)
+
+
+def in_turns(
+    function: Callable[[int, jax.Array], jax.Array], items: Iterable[tuple[int, jax.Array]]
+) -> list[jax.Array]:
+    """`function(index, leaf)` for each item, a few leaves at a time so that they share temporaries.
+
+    XLA would start them all at once, in more memory than the allocator keeps between calls.
+    """
+    results: list[jax.Array] = []
+    one, first, size = None, 0, 0
+    for index, leaf in items:
+        if size >= _TURN:
+            last_turn = jnp.stack(results[first:])[:, 0].sum()
+            one = after_reads([last_turn], np.int32(1), np.int32(0))
+            first, size = len(results), 0
+        results.append(function(index, leaf if one is None else times(one, leaf)))
+        size += leaf.size
+    return results
 
 
 def after_saving(saved_params: list[jax.Array], directions: list[jax.Array]) -> list[jax.Array]:

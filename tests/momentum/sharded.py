@@ -130,7 +130,8 @@ def check_sketch(variant, mesh, specs, axis_name=None, check_vma=True):
     assert "all-gather" not in text and "all-to-all" not in text
     for result in COLLECTIVE.findall(text):
         for shape in re.findall(r"\[([\d,]+)\]", result):
-            assert np.prod(np.array(shape.split(","), int)) <= 16 * 128, result
+            rows, *columns = map(int, shape.split(","))
+            assert rows <= 32 and np.prod(columns) <= 128, result  # At most R's product.
 
 
 def sketch_on_automatic_meshes():

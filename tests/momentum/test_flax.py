@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 from flax.training.train_state import TrainState
 
 import optiq_optax as oq
@@ -24,6 +24,7 @@ from tests.momentum.reference import (
     sequences,
 )
 
+FIX = 'pass window="exact" if the checkpoint lacks this, else window="sketch"'
 INPUTS = np.random.default_rng(0).normal(size=(14, 8, 4)).astype(np.float32)
 
 
@@ -119,8 +120,56 @@ def test_a_checkpoint_from_version_0_1_still_opens(name):
 def test_a_checkpoint_from_version_0_1_does_not_open_as_a_sketch():
     params = at(stored_sequences()[1], 0)
     target = {key: v.optimizer(1.0, window_size=4).init(params) for key, v in VARIANTS.items()}
-    with ocp.StandardCheckpointer() as checkpointer, pytest.raises(ValueError, match="sketched"):
+    with ocp.StandardCheckpointer() as checkpointer, pytest.raises(ValueError, match=FIX):
         checkpointer.restore(Path(__file__).parent / "checkpoint_0_1", target)
+
+
+both_ways = pytest.mark.parametrize("made, given", [("exact", "sketch"), ("sketch", "exact")])
+every_layout = pytest.mark.parametrize(
+    "factory",
+    [
+        oq.scale_free_momentum,
+        oq.adaptive_momentum,
+        functools.partial(oq.scale_free_momentum, variance_sensitivity=0),
+    ],
+    ids=["scale_free", "adaptive", "no variance"],
+)
+PARAMS = {"w": np.ones((2, 3), np.float32)}
+
+
+@both_ways
+@every_layout
+def test_update_refuses_the_other_window_and_names_the_fix(made, given, factory):
+    state = factory(0.1, window=made).init(PARAMS)
+    with pytest.raises(ValueError, match=f'Pass window="{made}" to continue'):
+        factory(0.1, window=given).update(PARAMS, state, PARAMS)
+
+
+@both_ways
+@every_layout
+def test_flax_refuses_the_other_window_and_names_the_fix(made, given, factory):
+    saved, target = (factory(0.1, window=window).init(PARAMS) for window in (made, given))
+    content = serialization.to_bytes(saved)
+    chex.assert_trees_all_equal(serialization.from_bytes(saved, content), saved)
+    with pytest.raises(ValueError, match="pass_window_exact_if_checkpoint_lacks_this_else_window_"):
+        serialization.from_bytes(target, content)
+
+
+@both_ways
+@pytest.mark.parametrize("in_nnx", [False, True])
+def test_orbax_refuses_the_other_window_and_names_the_fix(made, given, in_nnx, tmp_path):
+    def state(window):
+        optimizer = oq.scale_free_momentum(0.1, window=window)
+        if not in_nnx:
+            return optimizer.init(PARAMS)
+        model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        return nnx.state(nnx.Optimizer(model, optimizer, wrt=nnx.Param))
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state(made))
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match=FIX):
+            checkpointer.restore(tmp_path / "state", state(given))
 
 
 def stored_sequences():

@@ -1,5 +1,7 @@
 """Unusual leaves, the size of the state, and errors."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,10 +141,41 @@ def test_scale_free_needs_no_params(wrap):
     np.testing.assert_array_equal(update(grads, state)[0]["w"], update(grads, state, grads)[0]["w"])
 
 
-def test_a_misshapen_gradient_is_named():
-    params, optimizer = {"w": jnp.ones((2, 3))}, oq.adaptive_momentum()
-    with pytest.raises(ValueError, match=r"gradient\['w'\] has shape \(3,\)"):
-        optimizer.update({"w": jnp.ones(3)}, optimizer.init(params), params)
+def around(leaf):
+    return {"b": np.ones(2, np.float32), "layers": [{"w": leaf}]}
+
+
+PATH = re.escape("['layers'][0]['w']")
+
+
+@pytest.mark.parametrize("factory", [oq.adaptive_momentum, oq.scale_free_momentum])
+@pytest.mark.parametrize("leaf", ["relu", jnp.tanh, np.array(["a", "b"]), object()], ids=type)
+def test_init_gives_the_path_of_a_leaf_that_holds_no_numbers(factory, leaf):
+    with pytest.raises(TypeError, match=f"parameter{PATH} must be an array"):
+        factory(0.1).init(around(leaf))
+
+
+@pytest.mark.parametrize(
+    "leaf, fault",
+    [
+        (np.ones(3), r" has shape \(3,\)"),
+        (np.ones(2) * 1j, " has dtype complex64"),
+        ([1.0, 2.0], " is a list"),
+        ("relu", ""),
+    ],
+)
+def test_update_gives_the_path_of_a_bad_gradient_or_parameter(leaf, fault):
+    good, optimizer = around(np.ones(2)), oq.adaptive_momentum()
+    for grads, params in [(around(leaf), good), (good, around(leaf))]:
+        with pytest.raises((TypeError, ValueError), match=PATH + fault):
+            optimizer.update(grads, optimizer.init(good), params)
+
+
+def test_update_gives_the_path_of_the_gradient_of_an_integer():
+    params, optimizer = around(jnp.arange(2)), oq.scale_free_momentum(0.1)
+    grads = jax.grad(lambda p: p["b"].sum(), allow_int=True)(params)
+    with pytest.raises(TypeError, match=f"gradient{PATH} has dtype"):
+        optimizer.update(grads, optimizer.init(params))
 
 
 def test_stats_need_exactly_one_momentum_state():

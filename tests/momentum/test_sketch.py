@@ -38,13 +38,17 @@ def sketches(stacked):
     return np.stack([sketch_reference.sketch(at(stacked, t)) for t in range(len(flat(stacked)))])
 
 
-@pytest.mark.parametrize("one_device", [True, False], ids=["whole leaves", "leaf by leaf"])
-@pytest.mark.parametrize("seed", range(2))
-def test_both_ways_of_sketching_agree_with_numpy_on_random_shapes(seed, one_device, monkeypatch):
-    monkeypatch.setattr(xla, "on_one_device", lambda: one_device)
+@pytest.mark.parametrize(
+    "seed, devices",
+    [(0, 1), (1, 1), (0, 6), *(pytest.param(n, n, marks=pytest.mark.slow) for n in range(2, 9))],
+)
+def test_random_shapes_agree_with_numpy_however_many_devices_there_are(seed, devices, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
+    monkeypatch.setattr(xla, "_TURN", 30_000)
     jax.clear_caches()
     rng = np.random.default_rng(seed)
     shapes = [np.exp(rng.dirichlet([1] * rank) * rng.uniform(5, 11)) for rank in [1, 2, 3, 4] * 2]
+    shapes += [np.array([40, 1001]), np.array([600, 20]), np.array([3072])]
     grads = [rng.normal(size=shape.astype(int)).astype(np.float32) for shape in shapes]
     grads[1] = grads[1] * (1 + 2j if seed else 1)
     optimizer = oq.scale_by_scale_free_momentum()
@@ -72,7 +76,7 @@ def test_scale_free_applies_the_choices_made_on_sketches_to_the_whole_gradient()
 def test_adaptive_sketches_the_parameters_too():
     grads, params = sequences(SHAPES)
     _, stats = replay(oq.scale_by_adaptive_momentum(window="sketch"), grads, params)
-    share = 1024 / flat(grads).shape[1]  # The mean is over coordinates, not buckets.
+    share = 2048 / flat(grads).shape[1]  # The mean is over coordinates, not buckets.
     _, expected = EXACT["adaptive"].expected(
         sketches(grads), sketches(params), variance_sensitivity=0.05 * share
     )
@@ -81,8 +85,8 @@ def test_adaptive_sketches_the_parameters_too():
     )
 
 
-def test_a_tree_of_1024_coordinates_is_measured_exactly():
-    grads, params = sequences({"a": (31, 31), "b": (62,), "c": ()})
+def test_a_tree_of_2048_coordinates_is_measured_exactly():
+    grads, params = sequences({"a": (45, 45), "b": (22,), "c": ()})
     assert_follows_rule(SKETCHED["scale_free"], grads, params)
 
 
@@ -113,6 +117,21 @@ def test_beta_stays_within_a_hundredth_of_the_exact_rule(kind):
     assert np.mean([abs(betas("sketch", g) - betas("exact", g)) for g in runs]) < 0.01
 
 
+@pytest.mark.parametrize("kind", ["random", "smooth", "corner"])
+def test_beta_stays_within_a_hundredth_in_every_run_of_two_fixed_rank_one_terms(kind):
+    """No error averages out over such a run, so the sketch must be accurate for each term."""
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        factor = {
+            "random": lambda n, rng=rng: rng.normal(size=n),
+            "smooth": lambda n, rng=rng: np.cos(np.linspace(0, rng.uniform(0, 9), n)),
+            "corner": lambda n, rng=rng: rng.normal(size=n) * (np.arange(n) < 6),
+        }[kind]
+        steady, swinging = (np.outer(factor(400), factor(48)) for _ in range(2))
+        grads = np.float32(steady + rng.normal(size=(STEPS, 1, 1)) * swinging)
+        assert np.mean(abs(betas("sketch", grads) - betas("exact", grads))) < 0.01
+
+
 def test_leaves_that_are_equal_or_opposite_neither_add_up_nor_cancel():
     leaf = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
     optimizer = oq.scale_by_scale_free_momentum()
@@ -128,14 +147,6 @@ def test_the_state_takes_under_nine_bytes_a_parameter(variant, shapes):
     state = jax.eval_shape(variant.optimizer(0.1).init, params)
     state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert state_bytes < 9 * sum(x.size for x in params)
-
-
-@pytest.mark.parametrize("made, given", [("exact", "sketch"), ("sketch", "exact")])
-@pytest.mark.parametrize("settings", [{}, {"variance_sensitivity": 0}])
-def test_a_state_of_the_other_kind_is_refused(made, given, settings):
-    state = oq.scale_free_momentum(0.1, window=made, **settings).init(jnp.ones(3))
-    with pytest.raises(ValueError, match=f'Pass window="{made}" to continue'):
-        oq.scale_free_momentum(0.1, window=given, **settings).update(jnp.ones(3), state)
 
 
 def test_derivatives_pass_through_the_projection():

@@ -7,6 +7,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -56,8 +57,26 @@ def test_the_ring_is_written_in_place(monkeypatch):
     assert temporary_leaves(oq.adaptive_momentum()) >= 9
 
 
-def test_a_sketched_update_copies_no_leaf():
-    assert temporary_leaves(oq.scale_free_momentum(0.1)) < 0.1
+@pytest.mark.parametrize("shape", [(2048, 2049), (2047, 2050), (64, 16001)])
+def test_a_sketched_update_stores_only_the_folded_leaf(shape, monkeypatch):
+    def temporary_share():
+        update = compiled(oq.scale_free_momentum(0.1), [shape])
+        return update.memory_analysis().temp_size_in_bytes / (4 * np.prod(shape))
+
+    assert temporary_share() < 0.25
+    unfolded = lambda block, fold: (block.values, np.arange(shape[fold.axis], dtype=np.uint32))
+    monkeypatch.setattr(xla, "folded", unfolded)
+    assert temporary_share() >= 1
+
+
+def test_large_leaves_take_turns_in_the_same_memory(monkeypatch):
+    def temporary_bytes():
+        update = compiled(oq.scale_free_momentum(0.1), [(4096, 4096)] * 6)
+        return update.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes() < 2**24
+    monkeypatch.setattr(xla, "_TURN", 2**40)
+    assert temporary_bytes() > 2**25
 
 
 def test_small_trees_are_summed_in_lanes_that_vectorise(monkeypatch):
