@@ -1,7 +1,6 @@
 """Three networks under constant and cosine schedules, with every learning rate tuned alike.
 
-python -m benchmarks.momentum_training MNIST_FOLDER [--seeds 5] [--workers 1]
-    [--window sketch] [--optimisers NAME ...]
+python -m benchmarks.momentum_training MNIST_FOLDER [--seeds 5] [--workers 1] [--peers]
 
 Rates are tuned on one seed and a validation split, then scored on other seeds and the test set.
 """
@@ -90,25 +89,22 @@ TASKS = {
         networks.Transformer(width=32), lambda _: networks.python_reference(), 1, 16, 2 * RATES
     ),
 }
-FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {
-    "Adam": optax.adam,
-    "Adam, b1 tuned": optax.adam,
-    "schedule-free": optax.contrib.schedule_free_adamw,
+OURS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adaptive": oq.adaptive_momentum,
+    "scale-free, exact": functools.partial(oq.scale_free_momentum, window="exact"),
     "scale-free": oq.scale_free_momentum,
 }
+PEERS = {"Adam, b1 tuned": optax.adam, "schedule-free": optax.contrib.schedule_free_adamw}
+FACTORIES = {"Adam": optax.adam, **OURS, **PEERS}
 
 
-def experiment(
-    case: tuple[str, str, str], folder: Path, seeds: int, window: str
-) -> tuple[dict, Scores]:
+def experiment(case: tuple[str, str, str], folder: Path, seeds: int) -> tuple[dict, Scores]:
     """The tuned settings and the scores of one optimiser on one task under one schedule."""
     task, schedule, name = TASKS[case[0]], case[1], case[2]
     data = task.load(folder)
 
     def build(steps: int, rate: Any, **more: Any) -> optax.GradientTransformation:
         cosine = optax.cosine_decay_schedule(rate, steps)
-        more |= {"window": window} if name == "scale-free" else {}
         return FACTORIES[name](cosine if schedule == "cosine" else rate, **more)
 
     grid = {"rate": task.rates} | ({"b1": (0.8, 0.9, 0.95)} if name == "Adam, b1 tuned" else {})
@@ -119,20 +115,15 @@ def experiment(
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path, help="holds MNIST's four idx files")
-    parser.add_argument(
-        "--window", choices=["sketch", "exact"], default="sketch", help="of scale-free"
-    )
-    parser.add_argument("--optimisers", nargs="+", choices=FACTORIES, default=list(FACTORIES))
+    parser.add_argument("--peers", action="store_true", help="optax's optimisers in place of ours")
     options = parser.parse_args()
-    names = dict.fromkeys(["Adam", *options.optimisers])
+    names = ["Adam", *(PEERS if options.peers else OURS)]
     cases = [
         case
         for case in itertools.product(TASKS, ("constant", "cosine"), names)
         if case[1:] != ("cosine", "schedule-free")
     ]
-    run = functools.partial(
-        experiment, folder=options.folder, seeds=options.seeds, window=options.window
-    )
+    run = functools.partial(experiment, folder=options.folder, seeds=options.seeds)
     results = run_all(run, cases, options.workers)
     rows = []
     for (task, schedule, name), (settings, scores) in results.items():
@@ -145,7 +136,7 @@ def main() -> None:
             | {"p, accuracy": paired_p(scores.accuracy, adam.accuracy)}
         )
     harness.show("Mean ± standard deviation; p is from a paired t-test against Adam", rows)
-    harness.save(f"momentum_training_{options.window}", {"training": rows})
+    harness.save("momentum_training" + "_peers" * options.peers, {"training": rows})
 
 
 if __name__ == "__main__":

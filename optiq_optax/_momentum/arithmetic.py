@@ -1,7 +1,12 @@
 """Dtype rules, and arithmetic whose value and derivative stay finite at zero."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 # Arrays by name: each coordinate's part of several sums, or the sums themselves.
 Terms = dict[str, jax.Array]
@@ -53,3 +58,15 @@ def cosine(product: jax.Array, norm: jax.Array, other_norm: jax.Array) -> jax.Ar
 def weighted(weight: jax.Array, signal: jax.Array) -> jax.Array:
     """`weight * signal`, where a zero weight also switches off a signal that has overflowed."""
     return weight * jnp.where((weight == 0) & ~jnp.isfinite(signal), 0, signal)
+
+
+def one_hot(indices: Any, count: int, dtype: Any) -> Any:
+    """A factor that adds in a fixed order, which a scatter does not on accelerators."""
+    classes = np.arange(count, dtype=np.uint32)[(None,) * indices.ndim]
+    return (indices[..., None] == classes).astype(dtype)
+
+
+def contract(x: Any, x_axes: Sequence[int], y: Any, y_axes: Sequence[int]) -> jax.Array:
+    """The product over these axes, at full precision, since consecutive sketches are subtracted."""
+    axes = (tuple(x_axes), tuple(y_axes))
+    return lax.dot_general(x, y, (axes, ((), ())), precision=lax.Precision.HIGHEST)

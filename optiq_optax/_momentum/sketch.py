@@ -25,6 +25,7 @@ import numpy as np
 from jax import lax
 
 from optiq_optax._momentum import blocks, xla
+from optiq_optax._momentum.arithmetic import contract, one_hot
 from optiq_optax._momentum.blocks import Block, Fold
 from optiq_optax._momentum.sums import AxisName, split_axes, tree_size
 
@@ -74,27 +75,14 @@ def _reduce(block: Block) -> jax.Array:
     """Stage 1. Small leaves pass through."""
     axes = range(len(block.shape))
     if block.extent(axes) <= _BUCKETS:
-        return _wrap(block)
+        return xla.wrapped(block, _BUCKETS)
     # R or C would be nearly as large as a thin leaf, and most buckets would stay empty.
     short, long = sorted(map(block.extent, _sides(block)))
     matrix = block.split_longest_axis() if long > 4 * short**2 else block
     if min(map(matrix.extent, _sides(matrix))) >= _SHORTEST_SIDE:
         return _project(matrix)
     signs = _signs(block.positions(axes), _ROW_SEED, block.values.dtype)
-    return _wrap(block._replace(values=signs * block.values))
-
-
-def _wrap(block: Block) -> jax.Array:
-    """The entries in row-major order, wrapped around the buckets if there are more of them."""
-    values, axes = block.values, range(len(block.shape))
-    length = min(_BUCKETS, block.extent(axes))
-    if values.shape == block.shape and xla.on_one_device():
-        return jnp.pad(values.ravel(), (0, -values.size % length)).reshape(-1, length).sum(0)
-    # The same sums as a product, since reshaping a sharded leaf would gather it.
-    positions = block.positions(axes) % length
-    rows = _one_hot(positions // _COLUMNS, math.ceil(length / _COLUMNS), values.dtype)
-    columns = _one_hot(positions % _COLUMNS, _COLUMNS, values.dtype)
-    return _contract(values[..., None] * rows, axes, columns, axes)
+    return xla.wrapped(block._replace(values=signs * block.values), _BUCKETS)
 
 
 def _project(block: Block) -> jax.Array:
@@ -107,10 +95,10 @@ def _project(block: Block) -> jax.Array:
     signed = block._replace(values=jnp.where(is_positive, block.values, -block.values))
 
     values, indices = xla.folded(signed, fold)
-    r = _one_hot(block.positions(rows, fold, indices) % _ROWS, _ROWS, dtype)
-    c = _one_hot(block.positions(columns, fold, indices) % _COLUMNS, _COLUMNS, dtype)
-    projected = _contract(r.transpose(-1, *rows), range(1, r.ndim), values, rows)
-    return _contract(projected, range(1, projected.ndim), c, range(len(columns)))
+    r = one_hot(block.positions(rows, fold, indices) % _ROWS, _ROWS, dtype)
+    c = one_hot(block.positions(columns, fold, indices) % _COLUMNS, _COLUMNS, dtype)
+    projected = contract(r.transpose(-1, *rows), range(1, r.ndim), values, rows)
+    return contract(projected, range(1, projected.ndim), c, range(len(columns)))
 
 
 def _sides(block: Block) -> tuple[range, range]:
@@ -146,15 +134,3 @@ def _hash(positions: Any, seed: int) -> Any:
 
 def _signs(positions: Any, seed: int, dtype: Any) -> Any:
     return 1 - 2 * (_hash(positions, seed) >> 31).astype(dtype)
-
-
-def _one_hot(indices: Any, count: int, dtype: Any) -> Any:
-    """A factor that adds in a fixed order, which a scatter does not on accelerators."""
-    classes = np.arange(count, dtype=np.uint32)[(None,) * indices.ndim]
-    return (indices[..., None] == classes).astype(dtype)
-
-
-def _contract(x: Any, x_axes: Sequence[int], y: Any, y_axes: Sequence[int]) -> jax.Array:
-    # At full precision, because the rules subtract consecutive sketches.
-    axes = (tuple(x_axes), tuple(y_axes))
-    return lax.dot_general(x, y, (axes, ((), ())), precision=lax.Precision.HIGHEST)

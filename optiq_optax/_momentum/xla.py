@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optiq_optax._momentum.arithmetic import Terms, times
+from optiq_optax._momentum.arithmetic import Terms, contract, one_hot, times
 from optiq_optax._momentum.blocks import Block, Fold
 
 Tree = TypeVar("Tree")
@@ -51,6 +51,19 @@ def replicated(function: Callable[..., Tree], *arrays: jax.Array) -> Tree:
             automatic = jax.sharding.auto_axes(axes=mesh.explicit_axes, out_sharding=everywhere)
             return automatic(function)(*arrays)
     return function(*arrays)
+
+
+def wrapped(block: Block, period: int) -> jax.Array:
+    """For each row-major position modulo `period`, the sum of the entries there; then any zeros."""
+    values, axes, width = block.values, range(len(block.shape)), 64
+    length = min(period, block.extent(axes))
+    if values.shape == block.shape and on_one_device():
+        return jnp.pad(values.ravel(), (0, -values.size % length)).reshape(-1, length).sum(0)
+    # The same sums as a product, since reshaping a sharded leaf would gather it.
+    positions = block.positions(axes) % length
+    rows = one_hot(positions // width, math.ceil(length / width), values.dtype)
+    columns = one_hot(positions % width, width, values.dtype)
+    return contract(values[..., None] * rows, axes, columns, axes)
 
 
 def folded(block: Block, fold: Fold) -> tuple[jax.Array, np.ndarray]:
@@ -100,7 +113,7 @@ def in_turns(
     for index, leaf in items:
         if size >= _TURN:
             last_turn = jnp.stack(results[first:])[:, 0].sum()
-            one = after_reads([last_turn], np.int32(1), np.int32(0))
+            one = after_reads([last_turn], jnp.int32(1), jnp.int32(0))
             first, size = len(results), 0
         results.append(function(index, leaf if one is None else times(one, leaf)))
         size += leaf.size

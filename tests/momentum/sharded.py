@@ -90,6 +90,7 @@ LARGE = {
     "bias": (48,),
     "columns": (60, 96),
     "embedding": (1200, 48),
+    "flat": (24, 480),
     "kernel": (3, 3, 24, 48),
     "long": (12 * 1009,),
     "round": (2520,),
@@ -104,7 +105,7 @@ LARGE = {
 
 def large_specs(x, y):
     specs = dict.fromkeys(["bias", "embedding", "long", "round", "rows"], P(x))
-    specs |= dict.fromkeys(["columns", "small", "thin"], P(None, y))
+    specs |= dict.fromkeys(["columns", "flat", "small", "thin"], P(None, y))
     tiled = P(x, y) if x != y else P(x)
     return specs | {"kernel": P(None, None, None, y), "scalar": P(), "tiled": tiled, "whole": P()}
 

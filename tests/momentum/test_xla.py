@@ -79,6 +79,15 @@ def test_large_leaves_take_turns_in_the_same_memory(monkeypatch):
     assert temporary_bytes() > 2**25
 
 
+def test_small_leaves_need_products_only_on_several_devices(monkeypatch):
+    def products():
+        return compiled(oq.scale_free_momentum(0.1), [(33, 33)] * 2).as_text().count(" dot(")
+
+    assert products() == 0
+    monkeypatch.setattr(xla, "on_one_device", lambda: False)
+    assert products() == 2
+
+
 def test_small_trees_are_summed_in_lanes_that_vectorise(monkeypatch):
     def in_lanes():
         text = compiled(oq.adaptive_momentum(variance_sensitivity=0), [(128, 128)]).as_text()
