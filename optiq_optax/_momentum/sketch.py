@@ -67,8 +67,8 @@ def sketch(
 @functools.partial(jax.jit, static_argnums=0)  # Traced once for each shape.
 def _piece(mesh_axes: tuple[Hashable, ...], leaf: jax.Array, code: jax.Array | None) -> jax.Array:
     """A leaf's stretch of the line. Each device takes products over its own entries only."""
-    grid = xla.replicated(lambda x: blocks.on_shard(_reduce, mesh_axes, x, code), leaf)
-    return lax.psum(grid, mesh_axes).ravel()[: leaf.size * lax.axis_size(mesh_axes)]
+    part = xla.replicated(lambda x: blocks.on_shard(_reduce, mesh_axes, x, code), leaf)
+    return lax.psum(part, mesh_axes)
 
 
 def _reduce(block: Block) -> jax.Array:
@@ -98,7 +98,7 @@ def _project(block: Block) -> jax.Array:
     r = one_hot(block.positions(rows, fold, indices) % _ROWS, _ROWS, dtype)
     c = one_hot(block.positions(columns, fold, indices) % _COLUMNS, _COLUMNS, dtype)
     projected = contract(r.transpose(-1, *rows), range(1, r.ndim), values, rows)
-    return contract(projected, range(1, projected.ndim), c, range(len(columns)))
+    return contract(projected, range(1, projected.ndim), c, range(len(columns))).ravel()
 
 
 def _sides(block: Block) -> tuple[range, range]:

@@ -54,16 +54,21 @@ def replicated(function: Callable[..., Tree], *arrays: jax.Array) -> Tree:
 
 
 def wrapped(block: Block, period: int) -> jax.Array:
-    """For each row-major position modulo `period`, the sum of the entries there; then any zeros."""
+    """For each row-major position modulo `period`, the sum of the entries there."""
     values, axes, width = block.values, range(len(block.shape)), 64
     length = min(period, block.extent(axes))
     if values.shape == block.shape and on_one_device():
         return jnp.pad(values.ravel(), (0, -values.size % length)).reshape(-1, length).sum(0)
-    # The same sums as a product, since reshaping a sharded leaf would gather it.
+    # The same sums as products, since reshaping a sharded leaf would gather it.
+    if len(axes) > 1 and length == block.extent(axes) and max(block.shape) <= width:
+        for axis in axes:  # Each side in turn, which is far less work.
+            side = one_hot(block.positions([axis]), block.shape[axis], values.dtype)
+            values = contract(values, [0], side, [0])
+        return values.ravel()
     positions = block.positions(axes) % length
     rows = one_hot(positions // width, math.ceil(length / width), values.dtype)
     columns = one_hot(positions % width, width, values.dtype)
-    return contract(values[..., None] * rows, axes, columns, axes)
+    return contract(values[..., None] * rows, axes, columns, axes).ravel()[:length]
 
 
 def folded(block: Block, fold: Fold) -> tuple[jax.Array, np.ndarray]:

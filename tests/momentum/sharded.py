@@ -131,8 +131,9 @@ def check_sketch(variant, mesh, specs, axis_name=None, check_vma=True):
     assert "all-gather" not in text and "all-to-all" not in text
     for result in COLLECTIVE.findall(text):
         for shape in re.findall(r"\[([\d,]+)\]", result):
-            rows, *columns = map(int, shape.split(","))
-            assert rows <= 32 and np.prod(columns) <= 128, result  # At most R's product.
+            sizes = [int(size) for size in shape.split(",")]
+            is_summed_rows = sizes[0] == 32 and np.prod(sizes[1:]) <= 128
+            assert np.prod(sizes) <= 2048 or is_summed_rows, result
 
 
 def sketch_on_automatic_meshes():

@@ -48,7 +48,7 @@ def test_random_shapes_agree_with_numpy_however_many_devices_there_are(seed, dev
     jax.clear_caches()
     rng = np.random.default_rng(seed)
     shapes = [np.exp(rng.dirichlet([1] * rank) * rng.uniform(5, 11)) for rank in [1, 2, 3, 4] * 2]
-    shapes += [np.array([40, 1001]), np.array([600, 20]), np.array([3072])]
+    shapes += [np.array([40, 1001]), np.array([600, 20]), np.array([3072]), np.array([5, 6, 7])]
     grads = [rng.normal(size=shape.astype(int)).astype(np.float32) for shape in shapes]
     grads[1] = grads[1] * (1 + 2j if seed else 1)
     optimizer = oq.scale_by_scale_free_momentum()

@@ -80,12 +80,14 @@ def test_large_leaves_take_turns_in_the_same_memory(monkeypatch):
 
 
 def test_small_leaves_need_products_only_on_several_devices(monkeypatch):
-    def products():
-        return compiled(oq.scale_free_momentum(0.1), [(33, 33)] * 2).as_text().count(" dot(")
+    def update():
+        return compiled(oq.scale_free_momentum(0.1), [(33, 33)] * 20)
 
-    assert products() == 0
+    assert " dot(" not in update().as_text()
     monkeypatch.setattr(xla, "on_one_device", lambda: False)
-    assert products() == 2
+    shardable = update()
+    assert shardable.as_text().count(" dot(") == 40  # One for each side.
+    assert shardable.memory_analysis().temp_size_in_bytes < 6 * 4 * 20 * 33 * 33
 
 
 def test_small_trees_are_summed_in_lanes_that_vectorise(monkeypatch):
