@@ -17,7 +17,7 @@ from optiq_optax._optiq.rules.rule import FRESH
 
 
 class Stage(enum.IntEnum):
-    """What the next trip round the loop does. Those after `TEST` are surveys."""
+    """What the next trip round the loop does. Those after `TEST` survey the ground around x."""
 
     START = 0  # Evaluate f at the start, or where a restart begins.
     STEP = 1  # Take the rule's step.
