@@ -53,6 +53,9 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     if problem.objective.program.mode.second == "differences":  # They cannot tell real from flat.
         hidden = real + flat > 0
     hidden &= plan.rounding.value > floor
+    if problem.objective.hessian_data is not None:
+        # The user's Hessian may be wrong, if it shows a regular minimum that the probe did not.
+        hidden |= ~jnp.any(plan.soft) & jnp.all((plan.model.diagonal > 0) | ~plan.model.free)
     return (state.memory.descents >= _CREEP) | hidden
 
 
