@@ -122,12 +122,12 @@ def _linearise(
 
     # Otherwise take the rows for x of the Hessian in x and the data together, in its own mode.
     n, objective = x.size, objective_of(data)
-    flat, unravel = ravel_pytree([leaf.astype(x.dtype) for leaf in data])
+    flat, unravel = ravel_pytree([jnp.asarray(leaf, x.dtype) for leaf in data])
     both = jnp.concatenate([x, flat.astype(x.dtype)])
 
     def joint(both: Array) -> Array:
         leaves = zip(unravel(both[n:]), data, strict=True)
-        return objective_of([leaf.astype(like.dtype) for leaf, like in leaves])(both[:n])
+        return objective_of([leaf.astype(jnp.result_type(like)) for leaf, like in leaves])(both[:n])
 
     mode = modes.choose(joint, both)[0]
     box = objective.box and [
@@ -138,7 +138,7 @@ def _linearise(
         lambda both: mode.value_and_grad(joint, both)[1], both, box, objective.program.eps
     )
     rows = lax.map(lambda k: product((jnp.arange(both.size) == k).astype(x.dtype)), jnp.arange(n))
-    change = jnp.concatenate([move, *(leaf.astype(x.dtype).ravel() for leaf in data_change)])
+    change = jnp.concatenate([move, *(jnp.asarray(leaf, x.dtype).ravel() for leaf in data_change)])
     value = dot(mode.value_and_grad(joint, both)[1], change)
     return (value, matvec(rows, change)), functools.partial(matvec, rows[:, :n])
 

@@ -1,6 +1,6 @@
 """The compiled code for each program, kept for the programs that were used last.
 
-JAX's own caches would keep every program, and with it any data that is compiled into it.
+Few are kept of those whose rules or callbacks hold data, since each has a copy compiled into it.
 """
 
 import dataclasses
@@ -86,6 +86,12 @@ def compiled_to_order(order: int, function: Callable[..., Any], program: Any) ->
 def _jitted(program: Any, function: Callable[..., Any], options: dict[str, Any]) -> Any:
     functions = entry(program.key, program.holds_data).functions
     if function not in functions:
-        # JAX keeps what it compiles for as long as the function lives, so wrap it afresh.
-        functions[function] = jax.jit(functools.partial(function), **options)
+        # JAX keeps what it compiles for as long as the function lives, so each entry wraps its own.
+        @functools.wraps(function)
+        def fresh(*args: Any) -> Any:
+            # The user's rules of promotion were applied when f was traced.
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                return function(*args)
+
+        functions[function] = jax.jit(fresh, **options)
     return functions[function]

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-import weakref
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from optiq_optax._optiq.tracing import tables
+from optiq_optax._optiq.tracing import constants, tables
 
 _SORTED_BY_JAX = dict, collections.defaultdict
 
@@ -52,32 +52,38 @@ def capture(
     # derivative rule that closes over `args` needs their values, or values computed from them.
     attempts = (fun, _is_data), (fun, lambda _: False), (eagerly, lambda _: False)
     errors = []
-    for form in _forms(args):
+    for convert in _conversions(args):
         for function, is_data in attempts:
             try:
-                return finish(_trace(function, x, form, is_data))
+                return finish(_trace(function, x, args, is_data, convert))
             except Exception as error:
                 errors.append(error)
     raise errors[1]  # What it raised on `args` as they were given.
 
 
-def _forms(args: tuple) -> Iterator[tuple]:
-    yield _map(tables.as_operand, args)
-    if _select(tables.is_array_like, args):  # Code for arrays may scan over a table, or slice it.
-        yield _map(tables.as_array, args)
+def _conversions(args: tuple) -> Iterator[Callable[[Any], Any]]:
+    """What to make of a table in `args`, from the least change to the most."""
+    yield tables.as_operand
+    if _select(tables.is_array_like, args):
+        yield functools.partial(tables.as_operand, indices=True)
+        yield tables.as_array
 
 
 def _trace(
-    fun: Callable[..., Any], x: chex.ArrayTree, args: tuple, is_data: Callable[[Any], bool]
+    fun: Callable[..., Any],
+    x: chex.ArrayTree,
+    args: tuple,
+    is_data: Callable[[Any], bool],
+    convert: Callable[[Any], Any],
 ) -> Capture:
     def call(arguments: list[Any], x: chex.ArrayTree) -> Any:
         traced = iter(arguments)
-        return fun(x, *_map(lambda leaf: next(traced) if is_data(leaf) else leaf, args))
+        return fun(x, *_map(lambda leaf: next(traced) if is_data(leaf) else convert(leaf), args))
 
     arguments = _select(is_data, args)
     closed, shapes = jax.make_jaxpr(call, return_shape=True)(arguments, x)
-    jaxpr, constants = _open(closed)
-    return Capture(jaxpr, jax.tree.structure(shapes), constants, arguments)
+    jaxpr, closed_over = constants.as_inputs(closed)
+    return Capture(jaxpr, jax.tree.structure(shapes), closed_over, arguments)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -109,38 +115,3 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
         return list(jax.tree.map(lambda leaf: leaf, node)) != list(node)
 
     return jax.tree.map(visit, tree, is_leaf=is_leaf)
-
-
-# For the jaxpr of a jitted function that closes over arrays, a call that takes them as inputs.
-_OPENED: "weakref.WeakKeyDictionary[core.ClosedJaxpr, tuple[Any, dict[core.Var, Any]] | None]"
-_OPENED = weakref.WeakKeyDictionary()
-
-
-def _open(closed: core.ClosedJaxpr) -> tuple[core.Jaxpr, list[Any]]:
-    """Make inputs of the constants, and of those in the jitted functions that `closed` calls.
-
-    Left inside they would be compiled in, and live for as long as the compiled solver.
-    """
-    jaxpr, equations = closed.jaxpr, []
-    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "jit" and (opened := _open_call(equation.params["jaxpr"])):
-            params, hoisted = opened
-            constants.update(hoisted)
-            equation = equation.replace(invars=[*hoisted, *equation.invars], params=params)
-        equations.append(equation)
-    inputs, names = [*constants, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
-    jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations, debug_info=names)
-    return jaxpr, list(constants.values())
-
-
-def _open_call(closed: core.ClosedJaxpr) -> tuple[Any, dict[core.Var, Any]] | None:
-    if closed not in _OPENED:
-        jaxpr, constants = _open(closed)
-        opened = None
-        if constants:
-            call = jax.jit(lambda *inputs: jax.core.eval_jaxpr(jaxpr, [], *inputs))
-            outer = jax.make_jaxpr(call)(*(var.aval for var in jaxpr.invars)).jaxpr
-            opened = outer.eqns[0].params, dict(zip(outer.invars, constants, strict=False))
-        _OPENED[closed] = opened
-    return _OPENED[closed]

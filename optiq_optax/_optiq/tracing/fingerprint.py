@@ -121,7 +121,10 @@ def fingerprint_with_constants(closed: core.ClosedJaxpr) -> Fingerprint:
 
 def _constant_key(value: Any) -> Hashable:
     """Mutable arrays and scalars by content; JAX arrays, which cannot change, by identity."""
-    if isinstance(value, jax.Array) and (value.ndim or isinstance(value, jax.core.Tracer)):
+    if isinstance(value, jax.core.Tracer):
+        jax.lax.select(True, value, value)  # Raises if a rule closed over a trace that has ended.
+        return _Identity(value)
+    if isinstance(value, jax.Array) and value.ndim:
         return _Identity(value)
     if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended):
         return _Identity(value)
