@@ -45,9 +45,12 @@ def derivative(
     def longest(moves: Array) -> Array:
         return jnp.min(jnp.where(weights > 0, moves / weights, jnp.inf))
 
-    # A small variable keeps its sign, which a model may rely on, unless it is all but zero.
+    # The first step stops short of a bound, and of zero, whose sign a model may rely on, unless
+    # the variable is all but there.
     size = jnp.maximum(magnitude, 1)
-    moves = jnp.fmin(eps**0.25 * size, jnp.where(magnitude > eps ** (2 / 3), magnitude / 2, 1))
+    moves = eps**0.25 * size
+    for room in (magnitude / 2, x - lower, upper - x):
+        moves = jnp.where(room > eps ** (2 / 3) * size, jnp.minimum(moves, room), moves)
     ceiling = longest(jnp.minimum(size / eps**0.5, (upper - lower) / 2))
     # With a power of two, x ± h is exact along an axis.
     start = jnp.ldexp(x.dtype.type(0.5), jnp.frexp(jnp.minimum(longest(moves), ceiling))[1])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +40,7 @@ def test_a_pytree_with_aux_keeps_its_structure_under_strict_promotion():
 
     x0 = {"w": np.zeros((2, 2)), "b": (0, jnp.zeros(0)), "unused": None}
     target = np.arange(4.0).reshape(2, 2)
-    with jax.numpy_rank_promotion("raise"):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         result = oq.minimize(fun, x0, (target, 2, "model"), has_aux=True)
     for tree in (result.x, result.grad, result.quiescent):
         assert jax.tree.structure(tree) == jax.tree.structure(x0)
@@ -127,6 +128,12 @@ def test_step_by_step_is_the_same_solve(x64):
         solver.method = "block"
 
 
+def test_debug_nans_finds_none_in_the_history():
+    with jax.debug_nans():
+        result = oq.minimize(rosenbrock, [-1.2, 1.0], history="full")
+    assert result.success and not result.history.x[result.num_steps + 1 :].any()
+
+
 def test_progress_draws_a_bar_and_costs_nothing_when_off(capfd):
     oq.minimize(rosenbrock, [-1.2, 1.0], progress=True)
     jax.effects_barrier()
@@ -184,6 +191,16 @@ def test_hessian_columns_in_batches_match_the_closed_form(x64, monkeypatch):
         ({"bounds": [(0, 1)] * 3}, ValueError, "pair"),
         ({"gtol": -1.0}, ValueError, "gtol"),
         ({"max_steps": 2.5}, ValueError, "max_steps"),
+        ({"hessian": "exact"}, ValueError, "hessian must be"),
+        ({"hessian": np.eye(2)}, ValueError, "hessian must be"),
+        ({"hessian": lambda x: x}, ValueError, r"hessian must return.*\(2, 2\)"),
+        ({"hessian": "dense", "sparsity": np.eye(2)}, ValueError, "contradicts"),
+        (
+            {"fun": lambda x: jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), "float32"), x)},
+            TypeError,
+            "cannot differentiate fun",
+        ),
+        ({"x0": eqx.nn.Sequential([eqx.nn.Lambda(jnp.tanh)])}, TypeError, "eqx.partition"),
         ({"history": "all"}, ValueError, "history"),
         ({"x0": np.zeros(100_000)}, ValueError, r"100,000 variables takes 37.3 GiB.*sparsity"),
         ({"max_hessian_bytes": 8}, ValueError, "max_hessian_bytes"),
