@@ -70,7 +70,7 @@ class Sparse(NamedTuple):
 
         rows = products(objective, x, seed, count + 1, batch_width(objective, _USEFUL_WIDTH))
         entries = _take(rows.ravel(), self.sparsity.sources)
-        raw, eps = self._replace(entries=entries), objective.program.eps
+        raw, eps = self._replace(entries=entries), objective.program.hessian_eps
         error, size = jnp.abs(raw.multiply(check) - rows[count]), raw.magnitude(jnp.abs(check))
         # A row whose terms cancel is as noisy as the others, however small it comes out.
         complete = ~jnp.any(error > eps**0.5 * size + 64 * eps * jnp.max(size))

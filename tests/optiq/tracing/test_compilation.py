@@ -199,7 +199,9 @@ def test_products_are_at_full_precision_unless_the_user_has_chosen(chosen, word)
         return objective.grad(x), objective.hessian_product(x)(x)
 
     with jax.default_matmul_precision(chosen):
-        text = jax.jit(derivatives).trace(jnp.zeros(3)).lower(lowering_platforms=("cuda",)).as_text()
+        text = (
+            jax.jit(derivatives).trace(jnp.zeros(3)).lower(lowering_platforms=("cuda",)).as_text()
+        )
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert len(products) > 4 and all(word in line for line in products)
 
