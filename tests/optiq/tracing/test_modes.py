@@ -115,9 +115,9 @@ def test_in_an_optax_loop_and_with_a_pattern():
     fun = lambda x: jnp.sum((jax.vmap(LINKS["gamma of a loop"][0])(x) - 0.8) ** 2)
     expected = scipy.optimize.brentq(lambda a: LINKS["gamma of a loop"][2](a) - 0.8, 1, 9)
     opt, params = oq.optiq(sparsity=scipy.sparse.eye(70)), jnp.linspace(3, 5, 70)
-    state = opt.init(params)
+    state, gradient = opt.init(params), jax.jit(jax.jacfwd(fun))
     for _ in range(10):
-        updates, state = opt.update(params, state, params, value_fn=fun)
+        updates, state = opt.update(gradient(params), state, params, value_fn=fun)
         params = optax.apply_updates(params, updates)
     assert state.status == oq.Status.CONVERGED
     assert_allclose(params, expected, rtol=1e-4)
@@ -168,6 +168,7 @@ def lotka_volterra(t, y, p):
 def by_diffrax(p):
     term, saveat = diffrax.ODETerm(lotka_volterra), diffrax.SaveAt(ts=TIMES)
     options = {"saveat": saveat, "stepsize_controller": diffrax.PIDController(1e-7, 1e-7)}
+    options["throw"] = False  # A trial step that it cannot integrate is then rejected.
     return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 10, 0.1, POPULATIONS, p, **options).ys
 
 
