@@ -49,10 +49,9 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     """
     (real, flat), root = plan.hidden, problem.eps**0.5
     floor = root * jnp.abs(state.point.value) + problem.eps**1.25 * state.gain
-    hidden = (real > 0) & (real + flat > 1)
+    hidden = (plan.rounding.value > floor) & (real > 0) & (real + flat > 1)
     if problem.objective.program.mode.second == "differences":  # They cannot tell real from flat.
-        hidden = real + flat > 0
-    hidden &= plan.rounding.value > floor
+        hidden = jnp.any(plan.soft)
     if problem.objective.hessian_data is not None:
         # The user's Hessian may be wrong, if it shows a regular minimum that the probe did not.
         hidden |= ~jnp.any(plan.soft) & jnp.all((plan.model.diagonal > 0) | ~plan.model.free)
