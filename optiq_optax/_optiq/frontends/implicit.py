@@ -59,7 +59,7 @@ def _tangent(
 
     def objective_of(data: list[Array]) -> Objective:
         new = dict(zip(changes, data, strict=True))
-        return treedef.unflatten(new.get(*item) for item in enumerate(leaves))
+        return jax.tree.unflatten(treedef, [new.get(*item) for item in enumerate(leaves)])
 
     carried = jnp.zeros_like(x)
     if sides:  # A variable on an active bound follows the bound.

@@ -184,7 +184,8 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
     history = None
     if solver.history:
         rows = int(solver.max_steps) + 1
-        history = rows, solver.history == "full", not jax.config.jax_debug_nans
+        nan = not jax.config.jax_debug_nans  # type: ignore[attr-defined]
+        history = rows, solver.history == "full", nan
     return Problem(
         objective,
         box,

@@ -35,7 +35,8 @@ class Capture(NamedTuple):
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """Accelerators round the inputs of a matrix product by default, too far for a Hessian."""
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    with jax.default_matmul_precision(chosen or "highest"):
         yield
 
 

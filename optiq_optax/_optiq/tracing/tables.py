@@ -77,7 +77,7 @@ def _subclasses(pandas: Any, indices: bool) -> dict[type, type]:
         members[constructor] = property(lambda _: made[other])
         if indices and base is pandas.DataFrame:
             members["__getitem__"] = lambda self, key: _as_index(base.__getitem__(self, key))
-        kind = type(base.__name__, (base,), {"__jax_array__": _to_jax, **members})
+        kind: type[Any] = type(base.__name__, (base,), {"__jax_array__": _to_jax, **members})
         jax.tree_util.register_pytree_node(  # So that `jit`, `vmap` and `scan` get the array too.
             kind, lambda table: ([_to_jax(table)], None), lambda _, arrays: next(iter(arrays))
         )

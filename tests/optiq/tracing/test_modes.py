@@ -138,15 +138,17 @@ def test_differences_never_give_a_false_success(dtype):
     def solve(index, start):
         return oq.minimize(once(lambda x: lax.switch(index, branches, x)), start)
 
-    solved = 0
+    solved = set()
     with jax.enable_x64(dtype == "float64"):
         for index, case in enumerate(cases):
             result = solve(index, np.array(case.start, dtype))
             if result.success:
                 assert isinstance(case.expected, float), index
                 assert result.value == pytest.approx(case.expected, rel=1e-5, abs=1e-5), index
-                solved += index < len(zoo.MINIMA)
-    assert solved >= len(zoo.MINIMA) - 4  # Degenerate ones may end without a verdict.
+                solved.add(case)
+    # A degenerate minimum may end without a verdict.
+    names = [name for name in zoo.ONE_MINIMUM if "quartic" not in name and "flat" not in name]
+    assert {zoo.MINIMA[name] for name in [*names, "saddle", "maximum", "weibull"]} <= solved
 
 
 @pytest.mark.slow
