@@ -115,7 +115,9 @@ def test_programs_are_equal_exactly_when_their_rules_are(name):
         link = RULES[name](k)
         return trace(lambda x: jnp.sum(link(x) ** 2), np.ones(2, "float32"), (), False).program
 
-    assert program(1.0) == program(1.0) != program(2.0)
+    assert program(1.0) != program(2.0)
+    # From jax 0.11 `custom_root` is one primitive, new each time, so it compiles again.
+    assert program(1.0) == program(1.0) or (name == "custom_root" and jax.__version_info__[1] > 10)
 
 
 def test_jaxs_own_rules_reuse_the_program():

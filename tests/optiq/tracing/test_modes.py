@@ -63,6 +63,7 @@ def test_the_mode_is_found_and_gives_the_derivatives(name, x64):
     assert_allclose(np.ravel(both(jnp.full(1, 2.0))), [first(2), slope(first, 2)], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_censored_gamma_likelihood_matches_scipy():
     times = np.random.default_rng(0).gamma(3, 2, 60)
     seen, censored = times[times < 8], times[times >= 8].size
