@@ -47,9 +47,9 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     It may if earlier restarts have crept down a slope that sinks below rounding. Or if the terms
     of f cancel, and rounding hides a second direction beside one that is known to be real.
     """
-    (real, flat), root = plan.hidden, problem.eps**0.5
-    floor = root * jnp.abs(state.point.value) + problem.eps**1.25 * state.gain
-    hidden = (plan.rounding.value > floor) & (real > 0) & (real + flat > 1)
+    (real, flat), value = plan.hidden, jnp.abs(state.point.value)
+    cancels = plan.rounding.value > rounding.ULPS**2 * problem.eps * value
+    hidden = cancels & (value > problem.eps**1.5 * state.gain) & (real > 0) & (real + flat > 1)
     if problem.objective.program.mode.second == "differences":  # They cannot tell real from flat.
         hidden = jnp.any(plan.soft)
     if problem.objective.hessian_data is not None:
