@@ -22,7 +22,7 @@ _FLAT = 32.0
 
 
 class Plan(NamedTuple):
-    """The rule's step in the `STEP` stage, Newton's in `TEST`, and the flat part of the way in `RESTART`.
+    """The rule's step in `STEP`, Newton's in `TEST`, and the way's flat part in `RESTART`.
 
     Attributes:
         reach: The part of the box that the step may use.
@@ -47,7 +47,10 @@ class Plan(NamedTuple):
 def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     stepping, inertia = state.stage <= Stage.STEP, model.weights
     control = jnp.where(stepping, state.memory.control, block.least_damping(inertia))
-    reach = limits = bounds.within_reach(problem.box, model.x, noise.size)
+    reach = bounds.within_reach(problem.box, model.x, noise.size)
+    if problem.objective.program.iterates:  # Far away, an ODE solve may raise or never end.
+        reach = bounds.nearby(reach, model.x, noise.size)
+    limits = reach
     push = generic_vector(model.x) * lax.sqrt(jnp.abs(model.diagonal))
     forced = model
     if problem.surveys:

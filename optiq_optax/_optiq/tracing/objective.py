@@ -99,12 +99,25 @@ class Program:
         return 4 * self.eps**0.75 if self.mode.second == "differences" else self.eps
 
     @functools.cached_property
+    def iterates(self) -> bool:
+        """Whether it has a loop whose length depends on the values."""
+        return _has_while(self.jaxpr)
+
+    @functools.cached_property
     def tangent_bytes(self) -> int:
         """About how much memory one Hessian-vector product works in."""
         variables = self.jaxpr.invars[-len(self.layout.shapes) :]
         largest = max(self.layout.size, _largest_dependent(self.jaxpr, variables))
         copies = min(self.layout.size, modes.FORWARD_WIDTH) if self.mode.first == "forward" else 1
         return copies * largest * self.layout.dtype.itemsize
+
+
+def _has_while(jaxpr: core.Jaxpr) -> bool:
+    return any(
+        equation.primitive.name == "while"
+        or any(map(_has_while, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def _largest_dependent(jaxpr: core.Jaxpr, variables: Sequence[core.Var]) -> int:

@@ -86,6 +86,14 @@ def test_polynomial_trend_is_right_or_says_that_the_dtype_cannot_tell(
         assert "centre the data" in result.message and "float64" in result.message
 
 
+def test_a_weak_cubic_trend_that_float32_cannot_see_is_no_success():
+    rng = np.random.default_rng(0)
+    features = powers_of_years(rng, 3)[0]
+    targets = 400 + ((features[..., 1] - 2010) / 10) ** 3 + rng.normal(size=(FITS, ROWS))
+    status = fit_each(squares, features, targets, "float32").status
+    assert_array_equal(status, oq.Status.ILL_CONDITIONED)
+
+
 def test_an_ill_conditioned_fit_has_its_plain_hessian_and_a_derivative():
     rng = np.random.default_rng(0)
     features = np.vander(rng.integers(2018, 2025, ROWS), 2).astype("float32")

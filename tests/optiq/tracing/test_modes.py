@@ -171,7 +171,6 @@ def lotka_volterra(t, y, p):
 def by_diffrax(p):
     term, saveat = diffrax.ODETerm(lotka_volterra), diffrax.SaveAt(ts=TIMES)
     options = {"saveat": saveat, "stepsize_controller": diffrax.PIDController(1e-7, 1e-7)}
-    options["throw"] = False  # A trial step that it cannot integrate is then rejected.
     return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 10, 0.1, POPULATIONS, p, **options).ys
 
 
@@ -198,7 +197,7 @@ def test_lotka_volterra_from_several_starts(integrate, dtype):
     with jax.enable_x64(dtype == "float64"):
         for start in true * np.exp(0.3 * rng.normal(size=(6, 4))):
             loss = lambda p: jnp.sum((integrate(p) - counts) ** 2)
-            result = oq.minimize(loss, start, bounds=(0, None))  # Negative rates blow up.
+            result = oq.minimize(loss, start)
             assert result.success, result
             assert_allclose(result.x, best.x, rtol=2e-4)
 
