@@ -92,8 +92,9 @@ def start(state: State, plan: Plan) -> Ray:
     scaled = heading / jnp.sum(heading * leads) * jnp.sum(jnp.where(x < 0, -size, size) * leads)
     zero, one = x.dtype.type(0), x.dtype.type(1)
     fall, scan = (heading, 3 * one, integer(Phase.FALL)), (scaled, zero, integer(Phase.BEHIND))
-    first = select(state.restart.scans, scan, fall)
-    return Ray(*first, state.point, zero, zero, one, one, zero, NO, integer(Status.RUNNING))
+    direction, t, phase = select(state.restart.scans, scan, fall)
+    running = integer(Status.RUNNING)
+    return Ray(direction, t, phase, state.point, zero, zero, one, one, zero, NO, running)
 
 
 def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point) -> Ray:
