@@ -23,6 +23,9 @@ class LDL:
         self._solver = require("qdldl", "sparse").Solver(self._matrix, upper=True)
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple:
+        return LDL, (self._matrix,)
+
     def _factor(self, entries: np.ndarray) -> None:
         if not np.array_equal(entries, self._matrix.data):
             self._matrix.data[:] = entries

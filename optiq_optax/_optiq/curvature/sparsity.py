@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import gc
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +11,10 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from optiq_optax._optiq.curvature.detection.graph import TooDense
+from optiq_optax._optiq.curvature.detection.interpreter import ALWAYS_HELD, dependence
 from optiq_optax._optiq.curvature.ldl import LDL
-from optiq_optax._optiq.extras import require
+from optiq_optax._optiq.tracing import modes
 from optiq_optax._optiq.tracing.objective import Objective
 
 # Analysed patterns that are kept, so that passing one again compiles nothing.
@@ -93,13 +95,28 @@ def read(pattern: Any, n: int | None = None) -> Sparsity:
 
 def detect(objective: Objective) -> Sparsity:
     """The pattern for every x and every float in `args`. All other data counts by its value."""
+    return _hessian_pattern(*_described(objective))
+
+
+def jacobian_pattern(
+    objective: Objective, vector: Callable[[Objective, Array], Array]
+) -> scipy.sparse.csr_array:
+    """The pattern of the Jacobian of `vector(objective, x)` in x, with the data as for `detect`.
+
+    The result is kept for the same `vector` and data, so it must not be changed.
+    """
+    return _jacobian_pattern(vector, *_described(objective))
+
+
+def _described(objective: Objective) -> tuple[Any, tuple[Any, ...]]:
+    """The structure of `objective`, and the shape or the value of each leaf."""
 
     def describe(leaf: Any, floats_vary: bool) -> _Content | jax.ShapeDtypeStruct:
         aval, traced = jax.typeof(leaf), isinstance(leaf, jax.core.Tracer)
         is_integer = jnp.issubdtype(aval.dtype, jnp.integer)
         if traced and is_integer and aval.size > 1:
             raise ValueError(
-                "Cannot detect the Hessian's pattern while integer arrays, which may be indices, "
+                "Cannot detect the sparsity pattern while integer arrays, which may be indices, "
                 "are traced. Call hessian_sparsity outside jit, and pass its result as sparsity."
             )
         is_float = jnp.issubdtype(aval.dtype, jnp.floating)
@@ -109,7 +126,8 @@ def detect(objective: Objective) -> Sparsity:
 
     constants = [describe(leaf, floats_vary=False) for leaf in objective.constants]
     arguments = [describe(leaf, floats_vary=True) for leaf in objective.arguments]
-    return _detect(jax.tree.structure(objective), (*constants, *arguments))
+    bare = dataclasses.replace(objective, hessian_data=None, box=None)
+    return jax.tree.structure(bare), (*constants, *arguments)
 
 
 class _Content:
@@ -126,31 +144,56 @@ class _Content:
 
 
 @functools.lru_cache(_PATTERNS_KEPT)
-def _detect(treedef: Any, leaves: tuple[Any, ...]) -> Sparsity:
-    asdex = require("asdex", "sparse")
+def _hessian_pattern(treedef: Any, leaves: tuple[Any, ...]) -> Sparsity:
+    def product(objective: Objective, x: Array, direction: Array) -> Array:
+        if objective.program.mode.second == "differences":
+            return objective.grad(direction)
+        return objective.hessian_product(x)(direction)
+
+    found = _pattern(product, treedef, leaves)
+    n = found.shape[0]
+    if found.nnz > max(ALWAYS_HELD, n * n // 4):
+        raise _too_dense(n)
+    return analyse(*found.tocoo().coords, n)
+
+
+@functools.lru_cache(_PATTERNS_KEPT)
+def _jacobian_pattern(
+    vector: Callable[[Objective, Array], Array], treedef: Any, leaves: tuple[Any, ...]
+) -> scipy.sparse.csr_array:
+    def product(objective: Objective, x: Array, direction: Array) -> Array:
+        function = functools.partial(vector, objective)
+        if modes.has_forward(function, x):
+            return jax.jvp(function, (x,), (direction,))[1]
+        value, pull_back = jax.vjp(function, x)
+        return jax.vjp(pull_back, value)[1]((direction,))[0]
+
+    return _pattern(product, treedef, leaves).sorted_indices()
+
+
+def _pattern(
+    product: Callable[[Objective, Array, Array], Array], treedef: Any, leaves: tuple[Any, ...]
+) -> scipy.sparse.csr_array:
+    """How `product(objective, x, direction)` depends on the direction, at any x.
+
+    So JAX's own derivative rules are followed, and the user's, and only linear operations matter.
+    """
     layout = treedef.unflatten(leaves).program.layout
-
-    def fun(x: Array, unknown: list[Array]) -> Array:
-        rest = iter(unknown)
-        data = [leaf.array if isinstance(leaf, _Content) else next(rest) for leaf in leaves]
-        return treedef.unflatten(data)(x)
-
-    collecting = gc.isenabled()
-    gc.disable()  # asdex makes millions of sets, and scanning them for cycles doubles its time.
+    x = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+    data = [leaf.array if isinstance(leaf, _Content) else leaf for leaf in leaves]
     try:
-        with jax.core.eval_context():  # asdex computes with the constants, under `jit` too.
-            unknown = [jnp.zeros_like(leaf) for leaf in leaves if not isinstance(leaf, _Content)]
-            found = asdex.hessian_sparsity(fun, np.zeros(layout.size, layout.dtype), unknown)
-    except Exception as error:
-        raise ValueError(
-            f"Cannot detect the Hessian's pattern ({type(error).__name__}: {error}). Pass it "
-            "yourself, as sparsity=scipy.sparse.coo_array((ones, (rows, columns))), in "
-            "ravel_pytree order."
-        ) from error
-    finally:
-        if collecting:
-            gc.enable()
-    return analyse(found.rows, found.cols, layout.size)
+        return dependence(lambda v, x, *data: product(treedef.unflatten(data), x, v), x, x, *data)
+    except TooDense:
+        raise _too_dense(layout.size) from None
+
+
+def _too_dense(n: int) -> ValueError:
+    return ValueError(
+        f"Cannot detect a sparse pattern: too many of the {n:,} variables seem to interact. A mean "
+        "or a norm inside a nonlinear function couples them all, as does a matrix in args, or an "
+        "index that depends on x. Leave out sparsity. Or, if the problem is sparse, pass "
+        "sparsity=scipy.sparse.coo_array((ones, (rows, columns))), in ravel_pytree order."
+    )
 
 
 def analyse(rows: np.ndarray, columns: np.ndarray, n: int) -> Sparsity:

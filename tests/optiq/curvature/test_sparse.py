@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import optiq_optax as oq
 from optiq_optax._optiq.curvature.sparsity import analyse
+from optiq_optax._optiq.extras import require
 
 pytestmark = pytest.mark.usefixtures("x64")
 N = 14  # So few that a dense step settles with as many gradients as a sparse one.
@@ -104,8 +105,21 @@ def test_one_missing_entry_fails_and_says_so():
 
 def test_a_pattern_that_cannot_be_detected_says_how_to_pass_one():
     opaque = lambda x: jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), x.dtype), x)
-    with pytest.raises(ValueError, match="Cannot detect.*sparsity="):
+    with pytest.raises(TypeError, match="cannot differentiate"):
         oq.hessian_sparsity(opaque, np.zeros(3))
+    ruled = jax.custom_vjp(opaque)
+    ruled.defvjp(lambda x: (opaque(x), x), lambda x, g: (g * jax.pure_callback(np.sign, x, x),))
+    with pytest.raises(ValueError, match="Cannot detect.*sparsity="):
+        oq.hessian_sparsity(ruled, np.zeros(10_000))
     gathered = lambda x, index: jnp.sum(x[index] ** 2)
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(lambda i: oq.minimize(gathered, np.zeros(3), (i,), sparsity="auto"))(np.arange(3))
+
+
+def test_only_a_missing_module_is_blamed_on_the_extra(tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("import what_it_needs")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match="^No module named 'what_it_needs'"):
+        require("broken", "sparse")
+    with pytest.raises(ImportError, match=r"install optiq-optax\[sparse\]"):
+        require("what_it_needs", "sparse")

@@ -216,7 +216,7 @@ def test_bad_input_names_its_cause(changes, error, words):
 def test_importing_changes_no_setting_and_needs_no_extra():
     script = """
 import sys, jax
-sys.modules.update(dict.fromkeys(["flax", "optimistix", "qdldl", "asdex"]))
+sys.modules.update(dict.fromkeys(["flax", "optimistix", "qdldl"]))
 before = dict(jax.config.values)
 import optiq_optax as oq
 assert before == {name: jax.config.values[name] for name in before}

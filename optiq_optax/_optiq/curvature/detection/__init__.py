@@ -1,0 +1,1 @@
+"""Which outputs of a jaxpr depend on which inputs, entry by entry."""
