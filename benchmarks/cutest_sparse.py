@@ -15,14 +15,20 @@ PROBLEMS = """
 
 
 def run(name: str) -> list[Row]:
-    problem = cutest_problems.load(name)
+    return compare(cutest_problems.load(name), SECONDS)
+
+
+def compare(problem: comparison.Problem, seconds: float) -> list[Row]:
+    """OptiQ is run step by step to see how far it gets in the time, and then as one solve."""
     solvers = peers.build(
-        ["trust-krylov", "L-BFGS-B"], problem.fun, comparison.GTOL, seconds=SECONDS
+        ["trust-krylov", "L-BFGS-B"], problem.fun, comparison.GTOL, seconds=seconds
     )
     pattern, detection = harness.timed(lambda: oq.hessian_sparsity(problem.fun, problem.x0))
     solver = oq.OptiQ(gtol=comparison.GTOL, sparsity=pattern, max_steps=10**6)
-    solvers = {"OptiQ": peers.optiq_until(solver, problem.fun, problem.x0, SECONDS), **solvers}
-    rows = comparison.compare(problem, solvers)
+    optiq = peers.optiq_until(solver, problem.fun, problem.x0, seconds)
+    if optiq(problem.x0).status != oq.Status.RUNNING:
+        optiq = peers.optiq(problem.fun, comparison.GTOL, sparsity=pattern, max_steps=10**6)
+    rows = comparison.compare(problem, {"OptiQ": optiq, **solvers})
     rows[0] |= {"detection": detection, "colours": pattern.num_colours}
     return rows
 

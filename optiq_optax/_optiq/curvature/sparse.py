@@ -1,4 +1,4 @@
-"""The sparse Hessian form: coloured Hessian-vector products, factored on the host."""
+"""The sparse Hessian form: coloured Hessian-vector products, and solves on the host."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ from jax import Array, lax
 from jax.experimental.sparse import BCOO
 
 from optiq_optax._optiq.arrays import NO, YES, generic_vector
-from optiq_optax._optiq.curvature.ldl import LDL
+from optiq_optax._optiq.curvature.iterative import Solver
+from optiq_optax._optiq.curvature.packing import take
 from optiq_optax._optiq.curvature.products import batch_width, products
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.curvature.sparsity import Sparsity
@@ -18,7 +19,11 @@ from optiq_optax._optiq.tracing.objective import Objective
 
 # One cache line of float64 for each gathered row.
 _USEFUL_WIDTH = 8
-_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+# An iterative solve for a damped step leaves this share of the residual. Settling removes it.
+_ROUGH = 0.05
+# Without damping it leaves this share of what a generic vector has along any one direction, so that
+# the verdict sees the softest.
+_FINE = 0.01
 
 
 @jax.tree_util.register_dataclass
@@ -29,10 +34,12 @@ class SparseFactor:
     entries: Array
     block: Array
     ok: Array
-    ldl: LDL = dataclasses.field(metadata={"static": True})
+    tolerance: Array
+    solver: Solver = dataclasses.field(metadata={"static": True})
 
     def solve(self, rhs: Array) -> Array:
-        return host_call(self.ldl.solve, rhs.shape, self.entries, jnp.where(self.block, rhs, 0))
+        rhs = jnp.where(self.block, rhs, 0)
+        return host_call(self.solver.solve, rhs.shape, self.entries, rhs, self.tolerance)
 
 
 class Sparse(NamedTuple):
@@ -40,10 +47,12 @@ class Sparse(NamedTuple):
 
     Attributes:
         entries: With 0 wherever `finite` is false.
+        packed: The same, laid out for products.
         complete: Whether they account for one more, generic, product.
     """
 
     entries: Array
+    packed: Array
     finite: Array
     complete: Array
     sparsity: Sparsity
@@ -55,12 +64,12 @@ class Sparse(NamedTuple):
         self, objective: Objective, x: Array, moved: Array, soft: Array
     ) -> tuple["Sparse", Array]:
         del soft
-        entries, finite, complete = lax.cond(
-            moved, lambda: self._evaluate(objective, x), lambda: self[:3]
+        entries, packed, finite, complete = lax.cond(
+            moved, lambda: self._evaluate(objective, x), lambda: self[:4]
         )
-        return Sparse(entries, finite, complete, self.sparsity), moved.astype(jnp.int32)
+        return Sparse(entries, packed, finite, complete, self.sparsity), moved.astype(jnp.int32)
 
-    def _evaluate(self, objective: Objective, x: Array) -> tuple[Array, Array, Array]:
+    def _evaluate(self, objective: Objective, x: Array) -> tuple[Array, Array, Array, Array]:
         check, count = jnp.asarray(generic_vector(x)), self.sparsity.num_colours
 
         def seed(colour: Array) -> Array:
@@ -69,41 +78,48 @@ class Sparse(NamedTuple):
             )
 
         rows = products(objective, x, seed, count + 1, batch_width(objective, _USEFUL_WIDTH))
-        entries = _take(rows.ravel(), self.sparsity.sources)
-        raw, eps = self._replace(entries=entries), objective.program.hessian_eps
+        entries = take(rows.ravel(), self.sparsity.sources)
+        raw = self._replace(packed=self.sparsity.packing.pack(entries))
+        eps = objective.program.hessian_eps
         error, size = jnp.abs(raw.multiply(check) - rows[count]), raw.magnitude(jnp.abs(check))
         # A row whose terms cancel is as noisy as the others, however small it comes out.
         complete = ~jnp.any(error > eps**0.5 * size + 64 * eps * jnp.max(size))
         finite = jnp.isfinite(entries)
-        return jnp.where(finite, entries, 0), finite, complete
+        packed = jnp.where(jnp.isfinite(raw.packed), raw.packed, 0)
+        return jnp.where(finite, entries, 0), packed, finite, complete
 
     def diagonal(self) -> Array:
-        return _take(self.entries, self.sparsity.diagonal)
+        return take(self.entries, self.sparsity.diagonal)
 
     def multiply(self, vector: Array) -> Array:
-        rows, columns = self.sparsity.rows, self.sparsity.columns
-        mirrored = jnp.where(rows == columns, 0, self.entries)
-        terms = jnp.concatenate(
-            [self.entries * _take(vector, columns), mirrored * _take(vector, rows)]
-        )
-        return jnp.zeros_like(vector).at[jnp.concatenate([rows, columns])].add(terms, **_IN_RANGE)
+        return self.sparsity.packing.multiply(self.packed, vector)
 
     def magnitude(self, vector: Array) -> Array:
-        return self._replace(entries=jnp.abs(self.entries)).multiply(vector)
+        return self.sparsity.packing.multiply(jnp.abs(self.packed), vector)
 
     def resolves(self, block: Array) -> Array:
         return YES
 
     def factor(self, block: Array, shift: Array) -> SparseFactor:
-        rows, columns, ldl = self.sparsity.rows, self.sparsity.columns, self.sparsity.ldl
-        entries = jnp.where(_take(block, rows) & _take(block, columns), self.entries, 0)
-        added = _take(jnp.where(block, shift, 1), rows) + ridge(entries)
+        rows, columns, solver = self.sparsity.rows, self.sparsity.columns, self.sparsity.solver
+        entries = jnp.where(take(block, rows) & take(block, columns), self.entries, 0)
+        added = take(jnp.where(block, shift, 1), rows) + ridge(entries)
         entries += jnp.where(rows == columns, added, 0)
-        return SparseFactor(entries, block, host_call(ldl.is_definite, (), entries) > 0, ldl)
+        ok = host_call(solver.is_definite, (), entries) > 0
+        return SparseFactor(entries, block, ok, self._tolerance(block, shift), solver)
+
+    def _tolerance(self, block: Array, shift: Array) -> Array:
+        """The share of its residual that a solve may leave. With no shift it serves derivatives."""
+        eps = float(jnp.finfo(self.entries.dtype).eps)
+        damped = jnp.all(~block | (shift > eps**0.75 * jnp.abs(self.diagonal())))
+        fine = jnp.where(jnp.any(shift > 0), _FINE / block.size**0.5, eps)
+        return jnp.where(damped, _ROUGH, fine).astype(self.entries.dtype)
 
     def empty_factor(self) -> SparseFactor:
         nobody = jnp.zeros(self.sparsity.shape[0], bool)
-        return SparseFactor(self.entries, nobody, NO, self.sparsity.ldl)
+        return SparseFactor(
+            self.entries, nobody, NO, self.entries.dtype.type(0), self.sparsity.solver
+        )
 
     def hidden(self) -> Hidden:
         return Hidden()
@@ -113,8 +129,8 @@ class Sparse(NamedTuple):
         rows, columns = self.sparsity.rows, self.sparsity.columns
         below, entries = self.sparsity.below, jnp.where(self.finite, self.entries, jnp.nan)
         indices = jnp.stack([rows, columns], axis=1)
-        indices = jnp.concatenate([indices, _take(indices, below)[:, ::-1]])
-        entries = jnp.concatenate([entries, _take(entries, below)])
+        indices = jnp.concatenate([indices, take(indices, below)[:, ::-1]])
+        entries = jnp.concatenate([entries, take(entries, below)])
         return BCOO((entries, indices), shape=self.sparsity.shape, unique_indices=True)
 
 
@@ -127,12 +143,9 @@ class SparseForm(NamedTuple):
         size = self.sparsity.rows.size
         # The state is donated to each part of a solve, so it gets a pattern of its own.
         pattern = jax.tree.map(xp.array, self.sparsity)
-        return Sparse(xp.zeros(size, x.dtype), xp.zeros(size, bool), xp.asarray(True), pattern)
+        entries, packed = xp.zeros(size, x.dtype), xp.zeros(pattern.packing.places.shape, x.dtype)
+        return Sparse(entries, packed, xp.zeros(size, bool), xp.asarray(True), pattern)
 
     def spare_gradients(self, n: int) -> tuple[int, int]:
         spare = min(self.sparsity.num_colours // 50, 5)  # Each also takes a solve on the host.
         return spare, spare
-
-
-def _take(array: Array, indices: Array) -> Array:
-    return jnp.asarray(array).at[indices].get(**_IN_RANGE)

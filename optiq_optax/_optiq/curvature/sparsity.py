@@ -13,7 +13,8 @@ from jax import Array
 
 from optiq_optax._optiq.curvature.detection.graph import TooDense
 from optiq_optax._optiq.curvature.detection.interpreter import ALWAYS_HELD, dependence
-from optiq_optax._optiq.curvature.ldl import LDL
+from optiq_optax._optiq.curvature.iterative import Solver, solver_for
+from optiq_optax._optiq.curvature.packing import Packing, mirrored, packing
 from optiq_optax._optiq.tracing import modes
 from optiq_optax._optiq.tracing.objective import Objective
 
@@ -31,6 +32,8 @@ class Sparsity:
         diagonal, below: Which entries are on the diagonal, and which are not.
         colours: Variables of one colour share a Hessian-vector product.
         sources: Where each entry stands among the flattened products.
+        packing: Both triangles, laid out for products.
+        solver: Solves on the host with any matrix of this pattern.
     """
 
     rows: Array
@@ -39,8 +42,9 @@ class Sparsity:
     below: Array
     colours: Array
     sources: Array
+    packing: Packing
     num_colours: int = dataclasses.field(metadata={"static": True})
-    ldl: LDL = dataclasses.field(metadata={"static": True})
+    solver: Solver = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -154,7 +158,8 @@ def _hessian_pattern(treedef: Any, leaves: tuple[Any, ...]) -> Sparsity:
     n = found.shape[0]
     if found.nnz > max(ALWAYS_HELD, n * n // 4):
         raise _too_dense(n)
-    return analyse(*found.tocoo().coords, n)
+    rows, columns = found.nonzero()
+    return analyse(rows, columns, n)
 
 
 @functools.lru_cache(_PATTERNS_KEPT)
@@ -209,17 +214,24 @@ def _analyse(indptr: _Content, indices: _Content) -> Sparsity:
     starts, columns = indptr.array, indices.array
     n = starts.size - 1
     lower = scipy.sparse.csr_matrix((np.ones(columns.size, bool), columns, starts), (n, n))
-    ldl = LDL(lower.T)
+    solver = solver_for(lower.T)
     rows = np.repeat(np.arange(n), np.diff(starts))
-    colours, rank = colour((lower + lower.T).tocsr())
+    both = mirrored(lower)
+    colours, rank = colour(both)
     row_leads = rank[rows] < rank[columns]
     leader, follower = np.where(row_leads, rows, columns), np.where(row_leads, columns, rows)
-    arrays = {"rows": rows, "columns": columns, "diagonal": starts[1:] - 1, "colours": colours}
+    arrays: dict[str, Any] = {
+        "rows": rows,
+        "columns": columns,
+        "diagonal": starts[1:] - 1,
+        "colours": colours,
+    }
     arrays["below"] = np.flatnonzero(rows != columns)
     arrays["sources"] = colours[leader] * n + follower
+    arrays["packing"] = packing(both)
     with jax.core.eval_context():
-        on_device = {name: jax.device_put(array.astype(np.int32)) for name, array in arrays.items()}
-    return Sparsity(**on_device, num_colours=int(colours.max()) + 1, ldl=ldl)
+        on_device = jax.tree.map(lambda array: jax.device_put(array.astype(np.int32)), arrays)
+    return Sparsity(**on_device, num_colours=int(colours.max()) + 1, solver=solver)
 
 
 def colour(pattern: scipy.sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:

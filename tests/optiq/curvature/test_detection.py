@@ -285,6 +285,7 @@ def test_a_small_dense_problem_gets_a_full_pattern():
     assert detected(jax.nn.logsumexp).all()
 
 
+@pytest.mark.slow
 def test_a_pattern_can_be_pickled():
     fun = lambda x: jnp.sum(jnp.cosh(jnp.diff(x) - 1)) + x[0] ** 2
     pattern = pickle.loads(pickle.dumps(oq.hessian_sparsity(fun, np.zeros(N))))

@@ -35,7 +35,7 @@ def windows(
     padded = pad(operand, filler, [(0, 0, 0)] * lead + config)
     spans = [(size - 1) * step + 1 for size, step in zip(sizes, window_dilation, strict=True)]
     axes: Any = tuple(range(lead, operand.ndim))
-    view = np.lib.stride_tricks.sliding_window_view(padded, spans, axes)
+    view: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, axes)
     return view[(..., *(slice(None, None, step) for step in (*strides, *window_dilation)))]
 
 

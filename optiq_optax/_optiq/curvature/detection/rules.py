@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -229,7 +230,7 @@ def _split(indices: Value, axes: Sequence[int]) -> tuple[np.ndarray, list[int]]:
     """The indices, with zero for the axes along which they are not known, and those axes."""
     values = indices.as_indices()
     unknown = np.isnan(values).any(tuple(range(values.ndim - 1)))
-    return np.where(unknown, 0, values), [axes[column] for column in np.flatnonzero(unknown)]
+    return np.where(unknown, 0, values), list(itertools.compress(axes, unknown))
 
 
 def _gather(graph: Graph, eqn: Any, x: Value, indices: Value) -> np.ndarray:
