@@ -1,5 +1,9 @@
 """Large sparse CUTEst problems under a time cap, against SciPy's matrix-free solvers."""
 
+import functools
+
+import jax
+
 import optiq_optax as oq
 from benchmarks import comparison, cutest_problems, harness, peers
 from benchmarks.harness import Row
@@ -18,16 +22,31 @@ def run(name: str) -> list[Row]:
     return compare(cutest_problems.load(name), SECONDS)
 
 
+def optiq_within(seconds: float, problem: comparison.Problem, pattern: oq.Sparsity) -> peers.Solver:
+    """One compiled solve, with as many steps as trial runs show to fit in `seconds`."""
+
+    @jax.jit
+    def solve(x0: jax.Array, steps: int) -> peers.Outcome:
+        return peers.optiq(problem.fun, comparison.GTOL, sparsity=pattern, max_steps=steps)(x0)
+
+    x0, steps = jax.numpy.asarray(problem.x0), 8
+    jax.block_until_ready(solve(x0, 1))
+    while True:
+        outcome, taken = harness.timed(functools.partial(solve, x0, steps))
+        fit = max(int(int(outcome.num_steps) * seconds / taken), 1)
+        if outcome.status != oq.Status.MAX_STEPS and taken <= seconds:
+            return functools.partial(solve, steps=steps)
+        if fit < 4 * steps:
+            return functools.partial(solve, steps=fit)
+        steps *= 4
+
+
 def compare(problem: comparison.Problem, seconds: float) -> list[Row]:
-    """OptiQ is run step by step to see how far it gets in the time, and then as one solve."""
     solvers = peers.build(
         ["trust-krylov", "L-BFGS-B"], problem.fun, comparison.GTOL, seconds=seconds
     )
     pattern, detection = harness.timed(lambda: oq.hessian_sparsity(problem.fun, problem.x0))
-    solver = oq.OptiQ(gtol=comparison.GTOL, sparsity=pattern, max_steps=10**6)
-    optiq = peers.optiq_until(solver, problem.fun, problem.x0, seconds)
-    if optiq(problem.x0).status != oq.Status.RUNNING:
-        optiq = peers.optiq(problem.fun, comparison.GTOL, sparsity=pattern, max_steps=10**6)
+    optiq = optiq_within(seconds, problem, pattern)
     rows = comparison.compare(problem, {"OptiQ": optiq, **solvers})
     rows[0] |= {"detection": detection, "colours": pattern.num_colours}
     return rows

@@ -53,6 +53,7 @@ class Iterative:
         self._columns = np.repeat(np.arange(upper.shape[0]), np.diff(upper.indptr))
         self._random = np.random.default_rng(0).normal(size=upper.shape[0])
         self._entries, self._scale = np.zeros(0), np.zeros(0)
+        self._concave = np.zeros(upper.shape[0])
         self._factor: LDL | None = None
 
     def __reduce__(self) -> tuple:
@@ -71,6 +72,9 @@ class Iterative:
             # Gershgorin's theorem, for the matrix as it was given.
             if np.all(abs(self._matrix) @ (1 / self._scale) < 2 / self._scale):
                 return True
+            # The damping is raised a little at a time, so the last proof often still holds.
+            if _dot(self._concave, self._matrix @ self._concave) < 0:
+                return False
             definite = self._iterate(self._random, _DOUBT)[1]
             return definite if self._factor is None else self._factor.is_definite(entries)
 
@@ -110,6 +114,7 @@ class Iterative:
                 break
             product = self._matrix @ direction
             if not (curvature := _dot(direction, product)) > 0:
+                self._concave = direction
                 return solution, False
             product *= square / curvature
             residual -= product
