@@ -42,20 +42,6 @@ def optiq(fun: Function, gtol: float, **options: Any) -> Solver:
     return solve
 
 
-def optiq_until(solver: oq.OptiQ, fun: Function, x0: np.ndarray, seconds: float) -> Solver:
-    """Step by step, so that it can stop after `seconds`. It is compiled before it is returned."""
-    init, step = (jax.jit(functools.partial(part, fun)) for part in (solver.init, solver.step))
-    jax.block_until_ready(step(init(jnp.asarray(x0))))
-
-    def solve(x0: jax.Array) -> Outcome:
-        deadline, state = time.perf_counter() + seconds, init(x0)
-        while int(state.status) == oq.Status.RUNNING and time.perf_counter() < deadline:
-            state = step(state)
-        return Outcome(state.x, state.num_steps, state.internal.num_hessians, state.status)
-
-    return solve
-
-
 def optax_lbfgs(fun: Function, gtol: float, max_steps: int = MAX_GRADIENT_STEPS) -> Solver:
     optimiser, evaluate = optax.lbfgs(), optax.value_and_grad_from_state(fun)
 

@@ -20,6 +20,7 @@ from optiq_optax._optiq.tracing.objective import Objective
 
 # Analysed patterns that are kept, so that passing one again compiles nothing.
 _PATTERNS_KEPT = 16
+_OWN = "sparsity=scipy.sparse.coo_array((ones, (rows, columns))), in ravel_pytree order."
 
 
 @jax.tree_util.register_dataclass
@@ -190,14 +191,17 @@ def _pattern(
         return dependence(lambda v, x, *data: product(treedef.unflatten(data), x, v), x, x, *data)
     except TooDense:
         raise _too_dense(layout.size) from None
+    except Exception as error:
+        raise ValueError(
+            f"Cannot detect the sparsity pattern ({type(error).__name__}: {error}). Pass {_OWN}"
+        ) from error
 
 
 def _too_dense(n: int) -> ValueError:
     return ValueError(
         f"Cannot detect a sparse pattern: too many of the {n:,} variables seem to interact. A mean "
         "or a norm inside a nonlinear function couples them all, as does a matrix in args, or an "
-        "index that depends on x. Leave out sparsity. Or, if the problem is sparse, pass "
-        "sparsity=scipy.sparse.coo_array((ones, (rows, columns))), in ravel_pytree order."
+        f"index that depends on x. Leave out sparsity. Or, if the problem is sparse, pass {_OWN}"
     )
 
 

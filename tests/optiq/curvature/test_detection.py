@@ -153,6 +153,7 @@ GROUPED = {
     "eigh": rows(lambda row: jnp.linalg.eigvalsh(np.diag([1.0, 2, 4]) + jnp.outer(row, row))),
 }
 LOOSE = {
+    "apply": lambda x: x[::-1] * x * (MASK * lax.stop_gradient(x)).at[SOME].apply(jnp.cos),
     # A pair that is never in the same branch still counts.
     "either entry": lambda x: jnp.where(x > 0, x, jnp.roll(x, 1)),
     "either branch": lambda x: lax.cond(x[0] > 0, lambda: x**2, lambda: jnp.roll(x, 4)),

@@ -222,6 +222,7 @@ def _any_number_of_trips(
     def kinds(value: Value) -> np.ndarray:
         return np.minimum(value.labels, CONSTANT + 1)
 
+    carry = [_either(graph, [value]) for value in carry]  # Indices known in part may not stay so.
     for trip in itertools.count():
         after = [_either(graph, pair) for pair in zip(carry, body(carry), strict=True)]
         changed = [

@@ -256,7 +256,10 @@ def _scatter(graph: Graph, eqn: Any, x: Value, indices: Value, updates: Value) -
     places = moves.positions(shape, starts, numbers, sizes, clip)
     inside, old = places >= 0, x.labels
     added = graph.spread(graph.collect(updates.labels[inside], places[inside], shape), loose)
-    if eqn.primitive.name == "scatter" and not loose:
+    sets = eqn.primitive.name == "scatter"
+    if sets and eqn.params["update_jaxpr"] is not None:  # From `apply`, which may fill a zero.
+        old = np.maximum(old, CONSTANT)
+    elif sets and not loose:
         old = old.copy()
         old.flat[places[inside]] = ZERO
     return graph.union(old, added)
