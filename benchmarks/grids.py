@@ -11,10 +11,7 @@ SOLVERS = ["OptiQ", "optimistix.BFGS", "optax.lbfgs", "trust-exact", "L-BFGS-B"]
 def compare(
     name: str, overloaded: bool, solvers: dict | list[str], seconds: float = 2.0
 ) -> list[Row]:
-    """Only the reference counts as solved: its value, and the voltages of `runpf` at factor 1.
-
-    A grid with no reference overload is there for its size, and any root counts.
-    """
+    """Only the reference counts as solved: its value, and the voltages of `runpf` at factor 1."""
     case, overload = grid_problems.read_case(name), grid_problems.OVERLOADS.get(name)
     grid = grid_problems.build_grid(case)
     factor, reference = (overload.factor, overload.value) if overloaded else (1.0, 0.0)
@@ -28,11 +25,16 @@ def compare(
             found = {"worst bus": grid.numbers[grid_problems.shortfall(x, grid, factor).argmax()]}
         else:
             found = {"voltage error": grid_problems.voltage_error(x, case)}
-            wrong |= overload is not None and not found["voltage error"] < 1e-3
+            wrong |= not found["voltage error"] < 1e-3
         return found | ({"solved": False} if wrong else {})
 
     if isinstance(solvers, list):
         solvers = peers.build(solvers, problem.fun, comparison.GTOL)
+        if "OptiQ" in solvers:
+            squares = peers.least_squares(
+                lambda x: grid_problems.mismatch(x, grid, factor), comparison.GTOL
+            )
+            solvers["OptiQ"] = squares
     else:
         solvers = {name: lambda x, solve=solve: solve(x, factor) for name, solve in solvers.items()}
     return comparison.compare(problem, solvers, describe=describe, seconds=seconds)

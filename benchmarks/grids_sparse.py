@@ -7,6 +7,9 @@ import casadi
 import jax
 import numpy as np
 import scipy.sparse
+from pypower import idx_bus
+from pypower.ppoption import ppoption
+from pypower.runpf import runpf
 
 import optiq_optax as oq
 from benchmarks import comparison, grid_problems, grids, harness, peers
@@ -51,8 +54,8 @@ def optiq(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
 
     @jax.jit
     def solve(x0: jax.Array, factor: float, grid: Grid, pattern: oq.Sparsity) -> peers.Outcome:
-        result = oq.minimize(
-            grid_problems.objective,
+        result = oq.least_squares(
+            grid_problems.mismatch,
             x0,
             (grid, factor),
             gtol=comparison.GTOL,
@@ -63,6 +66,19 @@ def optiq(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
 
     on_device = jax.device_put(grid)
     return lambda x0, factor: solve(x0, factor, on_device, pattern)
+
+
+def newton(name: str, grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
+    """PYPOWER's power flow. It starts from the voltages in the case file, which are not flat."""
+    case, options = grid_problems.read_case(name), ppoption(VERBOSE=0, OUT_ALL=0, PF_TOL=1e-10)
+
+    def solve(x0: np.ndarray, factor: float) -> peers.Outcome:
+        bus = runpf(case, options)[0]["bus"]
+        bus = bus[bus[:, idx_bus.BUS_TYPE] != idx_bus.NONE]
+        angle, magnitude = np.deg2rad(bus[grid.p_buses, idx_bus.VA]), bus[grid.q_buses, idx_bus.VM]
+        return peers.Outcome(np.concatenate([angle, magnitude]), 0)
+
+    return solve
 
 
 def run(name: str) -> list[Row]:
@@ -76,7 +92,7 @@ def run(name: str) -> list[Row]:
         if solver == "OptiQ":  # The process is fresh, and Ipopt has not run yet.
             first["of which detection, s"] = set_up
             first["OptiQ peak, GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-9
-    rows = grids.compare(name, False, solvers, seconds=4)
+    rows = grids.compare(name, False, solvers | {"runpf": newton(name, grid)}, seconds=4)
     rows[0] |= {"cold": {"case": name, "n": grid.x0.size, **first}}
     if name in grid_problems.OVERLOADS:
         rows += grids.compare(name, True, solvers, seconds=4)
@@ -108,11 +124,11 @@ def main() -> None:
     options = comparison.parser(__doc__).parse_args()
     # One process for each case, so that the peak memory is its own.
     rows = [row for name in options.only or CASES for row in comparison.each(run, [name], 1)]
-    large = [row for row in rows if "pegase" in row["problem"] and row["n"] <= 17036]
+    large = [row for row in rows if "pegase" in row["problem"] or "25k" in row["problem"]]
     tables = {
         "OptiQ": grids.answers(rows),
         "Milliseconds": comparison.milliseconds(rows),
-        "From 1,354 to 9,241 buses": comparison.summary(large, "Ipopt"),
+        "From 1,354 buses up": comparison.summary(large, "Ipopt"),
         "First solve": [row["cold"] for row in rows if "cold" in row],
         f"Sweep on {SWEEP_CASE}": [entry for row in rows for entry in row.get("sweep", [])],
     }

@@ -42,6 +42,15 @@ def optiq(fun: Function, gtol: float, **options: Any) -> Solver:
     return solve
 
 
+def least_squares(residuals: Callable[[jax.Array], Any], gtol: float) -> Solver:
+    @jax.jit
+    def solve(x0: jax.Array) -> Outcome:
+        result = oq.least_squares(residuals, x0, gtol=gtol)
+        return Outcome(result.x, result.num_steps, result.num_hessians, result.status)
+
+    return solve
+
+
 def optax_lbfgs(fun: Function, gtol: float, max_steps: int = MAX_GRADIENT_STEPS) -> Solver:
     optimiser, evaluate = optax.lbfgs(), optax.value_and_grad_from_state(fun)
 

@@ -10,8 +10,13 @@ from benchmarks import grid_problems, harness, networks, peers
 
 def overloaded_grid(factor: float = 3.5) -> None:
     grid = grid_problems.load("case118")
-    solvers = peers.build(
-        ["OptiQ", "trust-exact", "optax.lbfgs"],
+
+    @jax.jit
+    def least_squares(x0: jax.Array) -> oq.Result:
+        return oq.least_squares(grid_problems.mismatch, x0, (grid, factor), gtol=1e-6)
+
+    solvers = {"OptiQ": least_squares} | peers.build(
+        ["trust-exact", "optax.lbfgs"],
         lambda x: grid_problems.objective(x, grid, factor),
         gtol=1e-6,
     )

@@ -11,6 +11,7 @@ from optiq_optax._momentum import (
 from optiq_optax._optiq.core.history import History
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.curvature.sparsity import Sparsity
+from optiq_optax._optiq.frontends.least_squares import least_squares
 from optiq_optax._optiq.frontends.minimize import OptiQ, OptiQState, hessian_sparsity, minimize
 from optiq_optax._optiq.frontends.optax import OptiQUpdateState, optiq
 from optiq_optax._optiq.frontends.result import Result
@@ -28,6 +29,7 @@ __all__ = [
     "Status",
     "adaptive_momentum",
     "hessian_sparsity",
+    "least_squares",
     "minimize",
     "momentum_stats",
     "optiq",

@@ -14,6 +14,7 @@ from optiq_optax._optiq.arrays import NO, first_case, select
 from optiq_optax._optiq.core import (
     bounds,
     history,
+    hybrid,
     plan,
     progress,
     rounding,
@@ -24,10 +25,12 @@ from optiq_optax._optiq.core.history import History
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.rounding import Rounding
+from optiq_optax._optiq.core.search import Search
 from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.rules.rule import Model
 from optiq_optax._optiq.tracing import cpu
+from optiq_optax._optiq.tracing.squares import Squares
 
 
 def unfinished(state: State) -> Array:
@@ -71,7 +74,7 @@ def with_final_hessian(problem: Problem, state: State) -> State:
 
 
 def trip(problem: Problem, state: State) -> State:
-    objective = problem.objective
+    objective = hybrid.objective(problem, state)
     curvature, taken = state.curvature.evaluate(objective, state.point.x, state.moved, state.soft)
     model, noise = rounding.build(problem, state.point, curvature, state.memory.start)
     status = first_case((curvature.complete, state.status), otherwise=Status.BAD_SPARSITY)
@@ -82,7 +85,7 @@ def trip(problem: Problem, state: State) -> State:
     planned, active = cpu.kernel(_plan, problem, state, model, noise, taken)
     searched = cpu.kernel(search.start, problem, state, planned, active)
     searched = search.run(problem, state, planned, searched)
-    new = cpu.kernel(update.apply, problem, state, planned, searched, active)
+    new = cpu.kernel(_update, problem, state, planned, searched, active)
     return _record(problem, state, planned, new._replace(curvature=curvature, history=rows))
 
 
@@ -93,10 +96,20 @@ def _plan(
     running = state.status == Status.RUNNING
     factors = running & (state.stage != Stage.START) & (state.stage != Stage.RAY)
     planned = plan.make(problem, state, model._replace(free=model.free & factors), noise)
+    if isinstance(problem.objective, Squares):
+        planned, waits = hybrid.review(problem, state, planned)
+        running &= ~waits
     # If the block turns out soft, the trip ends here and the next takes the Hessian in a better
     # basis. That cannot happen twice running.
     again = ~model.curvature.resolves(planned.soft) & (state.stage <= Stage.TEST)
     return planned, running & ~(again & (state.moved | (taken == 0)))
+
+
+def _update(problem: Problem, old: State, planned: Plan, searched: Search, active: Array) -> State:
+    state = update.apply(problem, old, planned, searched, active)
+    if isinstance(problem.objective, Squares):
+        state = hybrid.update(problem, old, planned, searched.settling, state)
+    return state
 
 
 def _record(problem: Problem, old: State, planned: Plan, state: State) -> State:

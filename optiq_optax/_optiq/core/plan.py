@@ -68,8 +68,8 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
 
     def propose(model: Model, control: Array) -> Proposal:
         implicit = inertia, jnp.full_like(inertia, jnp.inf), control
-        if problem.rule == block.BLOCK:  # One factorisation is compiled for every stage.
-            flow = block.flow(model, control)
+        if problem.rule.flow:  # One factorisation is compiled for every stage.
+            flow = problem.rule.flow(model, control)
             return block.implicit_step(model, *select(stepping, flow, implicit))
         return lax.cond(
             state.stage == Stage.STEP,

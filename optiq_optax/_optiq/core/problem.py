@@ -37,6 +37,8 @@ class Problem:
         step_tolerance: Relative and absolute. A Newton step within them is short enough.
         surveys: Whether the stages for points that are not regular minima are compiled. Without
             them a solve pauses where it needs one.
+        slow_fall: For a sum of squares, the share of f that a step must remove for the next to do
+            with JᵀJ. It is 0 if the solve has only one kind of curvature.
     """
 
     objective: Objective
@@ -49,6 +51,7 @@ class Problem:
     progress: bool = _static()
     step_tolerance: tuple[Any, Any] | None = None
     surveys: bool = _static(default=True)
+    slow_fall: float = _static(default=0.0)
 
     @property
     def eps(self) -> float:

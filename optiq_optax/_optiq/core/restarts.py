@@ -23,7 +23,7 @@ _RETURNED = 1 / 8
 # It is given up after so many steps.
 _MAX_STEPS = 45
 # If so many points have seemed minima and were not, the solve is creeping down a slope.
-_CREEP = 2
+CREEP = 2
 
 
 def jitter(state: State, plan: Plan, count: Array) -> Array:
@@ -55,7 +55,7 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     if problem.objective.hessian_data is not None:
         # The user's Hessian may be wrong, if it shows a regular minimum that the probe did not.
         hidden |= ~jnp.any(plan.soft) & jnp.all((plan.model.diagonal > 0) | ~plan.model.free)
-    return (state.memory.descents >= _CREEP) | hidden
+    return (state.memory.descents >= CREEP) | hidden
 
 
 def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restart:

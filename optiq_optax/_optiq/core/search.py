@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import YES, integer
-from optiq_optax._optiq.core import bounds, rays, restarts, settling, termination
+from optiq_optax._optiq.core import bounds, hybrid, rays, restarts, settling, termination
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.rays import Ray
@@ -55,7 +55,7 @@ def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Search:
             lambda: (rays.target(state, ray), YES),
         ]
     target, go_on = lax.switch(stage - (stage >= Stage.TEST).astype(stage.dtype), targets)
-    settled, noise = settling.start(state, plan), x.dtype.type(0)
+    settled, noise = settling.start(problem, state, plan), x.dtype.type(0)
     return Search(target, wanted & go_on, integer(0), probing, settled, probe, noise, ray)
 
 
@@ -65,7 +65,11 @@ def run(problem: Problem, state: State, plan: Plan, search: Search) -> Search:
         x = search.target  # Every evaluation is here, so none is outside the bounds.
         x = x if problem.box is None else bounds.project(problem.box, jnp.nan_to_num(x))
         point = Point(x, *problem.objective.value_and_grad(x))
-        pairs, *solved = cpu.kernel(solve, plan, pairs, search.settling, point)
+        pulled = point
+        if search.settling.chord is not None:
+            chord, pulled = hybrid.pull(problem, state, plan, search.settling, point)
+            search = search._replace(settling=search.settling._replace(chord=chord))
+        pairs, *solved = cpu.kernel(solve, plan, pairs, search.settling, pulled)
         return cpu.kernel(_advance, problem, state, plan, search, point, *solved), pairs
 
     def solve(plan: Plan, pairs: Array, last: Settling, point: Point) -> tuple[Array, ...]:

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import YES, dot, integer, matvec, select, vecmat
+from optiq_optax._optiq.arrays import NO, YES, dot, integer, matvec, select, vecmat
 from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.curvature.protocol import Factor
 from optiq_optax._optiq.rules.rule import MANY
+from optiq_optax._optiq.tracing.squares import Squares
 
 # A settling move is cut to the length of the step. Early on, one this many times too long is
 # not tried.
@@ -43,6 +44,7 @@ class Settling(NamedTuple):
         left: The Newton decrement g·H⁻¹g at the end of the step itself.
         num_points: Points taken in.
         retreats: How often the step was shortened because f was not finite.
+        chord: For a sum of squares, whether the moves are those of `hybrid.pull`.
     """
 
     point: Point
@@ -53,6 +55,7 @@ class Settling(NamedTuple):
     left: Array
     num_points: Array
     retreats: Array
+    chord: Array | None
 
 
 def blank_pairs(problem: Problem, state: State) -> Array:
@@ -61,10 +64,11 @@ def blank_pairs(problem: Problem, state: State) -> Array:
     return jnp.zeros((2 * limit, x.size), x.dtype)
 
 
-def start(state: State, plan: Plan) -> Settling:
+def start(problem: Problem, state: State, plan: Plan) -> Settling:
     step, zero = plan.proposal.step, jnp.zeros_like(plan.predicted)
     pair = jnp.zeros((2, step.size), step.dtype)
-    return Settling(state.point, zero, plan.predicted, -step, pair, zero, integer(0), integer(0))
+    counts, chord = [integer(0)] * 2, NO if isinstance(problem.objective, Squares) else None
+    return Settling(state.point, zero, plan.predicted, -step, pair, zero, *counts, chord)
 
 
 def solve(factor: Factor, pairs: Array, last: Settling, grad: Array) -> tuple[Array, Array, Array]:
@@ -140,6 +144,8 @@ def _move(
     curvature = dot(moved, change)
     # If the step moved other variables too, its change of gradient is not the block's.
     informative = (curvature > 0) & (~is_step | jnp.all(proposal.quiescent == model.free))
+    if last.chord is not None:
+        informative &= ~last.chord
     update = (0.5 + 0.5 * dot(change, solved_change) / curvature) * moved - solved_change
     update = jnp.where(informative, update / curvature, 0)
     left = lax.select(is_step, dot(grad, solved), last.left)
@@ -173,6 +179,14 @@ def _move(
     go_on &= problem.rule.controlled
     pair = jnp.stack([moved, update])
     new = Settling(
-        point, total, expected, correction, pair, left, last.num_points + 1, last.retreats
+        point,
+        total,
+        expected,
+        correction,
+        pair,
+        left,
+        last.num_points + 1,
+        last.retreats,
+        last.chord,
     )
     return new, bounds.project(plan.reach, point.x - shrink * correction), go_on

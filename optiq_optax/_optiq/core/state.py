@@ -36,6 +36,7 @@ class Memory(NamedTuple):
         start_value: f at the start, and infinite before.
         noisy: How many steps on a gradient that may be rounding have gained nothing that f shows.
         descents: How many restarts have found a lower point.
+        exact: For a sum of squares, whether the curvature is the Hessian and not JᵀJ.
     """
 
     quiescent: Array
@@ -44,6 +45,7 @@ class Memory(NamedTuple):
     start_value: Array
     noisy: Array
     descents: Array
+    exact: Any
 
     @classmethod
     def blank(cls, x: Array, xp: Any = jnp) -> "Memory":
@@ -54,6 +56,7 @@ class Memory(NamedTuple):
             xp.zeros_like(x),
             scalar(xp.inf),
             *[xp.int32(0)] * 2,
+            xp.asarray(False),
         )
 
 
@@ -116,6 +119,7 @@ class State(NamedTuple):
         zeros, nobody = xp.zeros_like(x), xp.zeros(x.size, bool)
         zero: Any = integer(0)
         point = Point(x, x.dtype.type(np.inf), zeros)
+        memory = Memory.blank(x, xp)
         return cls(
             point=point,
             best=point,
@@ -124,7 +128,7 @@ class State(NamedTuple):
             soft=nobody,
             stage=zero + Stage.START.value,
             status=zero + Status.RUNNING.value,
-            memory=Memory.blank(x, xp),
+            memory=memory if problem.slow_fall else memory._replace(exact=None),
             restart=Restart(
                 zero,
                 zeros,

@@ -5,6 +5,7 @@ intercept beside a year. The Hessian of u -> f(x + T u) does not, if the columns
 diagonalise H: they pass through the data before anything is squared.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from jax import Array, lax
 
 from optiq_optax._optiq.arrays import NO, YES, diagonal, integer, matmul, matvec, select, vecmat
 from optiq_optax._optiq.curvature.factors import Cholesky, InverseRoot, eliminate_all
-from optiq_optax._optiq.curvature.products import batch_width, products
+from optiq_optax._optiq.curvature.products import batch_width, exact_or, products
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.tracing.capture import full_precision
 from optiq_optax._optiq.tracing.objective import Objective
@@ -133,7 +134,7 @@ class Dense(NamedTuple):
             added = jnp.where(block, shift + ridge(self.diagonal()), 1)
             return inside + jnp.where(on_diagonal, added[:, None], 0)
 
-        def in_basis() -> Array:
+        def turned() -> Array:
             # A flat direction gets a large ridge, or noise in the gradient would drive x along it.
             own = diagonal(self.rebased)
             added = vecmat(jnp.where(block, shift, 0), self.basis**2)
@@ -141,10 +142,10 @@ class Dense(NamedTuple):
             return self.rebased + jnp.where(on_diagonal, added[:, None], 0)
 
         if n > SMALL:
-            return Cholesky.of(lax.cond(rebased, in_basis, plain), block, self.basis, rebased)
+            return Cholesky.of(lax.cond(rebased, turned, plain), block, self.basis, rebased)
         unit = (on_diagonal & block[:, None]).astype(shift.dtype)
         return InverseRoot.of(
-            lax.select(rebased, in_basis(), plain()), lax.select(rebased, self.basis, unit)
+            lax.select(rebased, turned(), plain()), lax.select(rebased, self.basis, unit)
         )
 
     def empty_factor(self) -> InverseRoot | Cholesky:
@@ -174,9 +175,24 @@ class DenseForm(NamedTuple):
         return min(n // 15, 35), min(n // 3, 145)
 
 
+def in_basis(basis: Array, block: Array, rebased: Array, rows: Array) -> Array:
+    """`rows` times T if `rebased`. NaN in a column outside the block does not spread."""
+    return lax.cond(
+        rebased, lambda: matmul(jnp.where(block[None, :], rows, 0), basis), lambda: rows
+    )
+
+
 @full_precision()
 def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased: Array) -> Array:
-    """TᵀHT if `rebased`, and else H. NaN in a row outside the block does not spread."""
+    """TᵀHT if `rebased`, and else H. Where JᵀJ stands in for H, it is (JT)ᵀ(JT)."""
+    return exact_or(
+        objective,
+        lambda objective: _exact(objective, x, basis, block, rebased),
+        lambda squares: squares.gram(x, functools.partial(in_basis, basis, block, rebased)),
+    )
+
+
+def _exact(objective: Objective, x: Array, basis: Array, block: Array, rebased: Array) -> Array:
     if objective.hessian_data is not None:
         own = objective.own_hessian(x)
         inside = jnp.where(block[:, None] & block[None, :], own, 0)
@@ -192,9 +208,7 @@ def _hessian(objective: Objective, x: Array, basis: Array, block: Array, rebased
     def seed(k: Array) -> Array:
         return jnp.where(rebased, basis[:, k], (jnp.arange(x.size) == k).astype(x.dtype))
 
-    rows = products(objective, x, seed, x.size, width)
-    project = lambda: matmul(jnp.where(block[None, :], rows, 0), basis)  # noqa: E731
-    matrix = lax.cond(rebased, project, lambda: rows)
+    matrix = in_basis(basis, block, rebased, products(objective, x, seed, x.size, width))
     if mode.second == "forward":
         return matrix
     # Differences, and the adjoint of an adjoint, are only as symmetric as they are accurate. Their

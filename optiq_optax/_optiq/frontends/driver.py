@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -14,10 +14,11 @@ from optiq_optax._optiq.arrays import integer
 from optiq_optax._optiq.core import loop
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
-from optiq_optax._optiq.frontends import implicit
+from optiq_optax._optiq.frontends import implicit, uncertainty
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.tracing import cpu
 from optiq_optax._optiq.tracing.cache import compiled, compiled_with_derivatives
+from optiq_optax._optiq.tracing.squares import Squares
 
 # Outside `jit` a solve returns to Python about this often, in seconds, to let Ctrl-C through.
 _RETURN_PERIOD = 0.2
@@ -54,7 +55,7 @@ def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
     state, trips = State.at(problem, problem.layout.ravel(x0, np), np), 2
     while True:
         began = time.perf_counter()
-        state, matrix, aux, (unfinished, paused) = _part(problem, state, integer(trips))
+        state, outputs, (unfinished, paused) = _part(problem, state, integer(trips))
         if not np.asarray(unfinished):
             break
         if np.asarray(paused):
@@ -67,14 +68,15 @@ def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
             return problem.layout.treedef.unflatten([flat])
         return jax.device_put(problem.layout.unravel(np.asarray(flat)))
 
-    return _pack(state, state.best, matrix, aux, unravel)
+    sides = jax.device_put(uncertainty.at_bound(problem.box, state.best.x, np))
+    return _pack(problem, state, state.best, outputs, sides, unravel)
 
 
 @functools.partial(compiled, donate_argnums=1)
-def _part(problem: Problem, state: State, trips: Array) -> tuple[State, Any, Any, Any]:
+def _part(problem: Problem, state: State, trips: Array) -> tuple[State, "_Outputs", Any]:
     state = loop.run(problem, state, trips)
     flags = loop.unfinished(state), loop.needs_survey(state)
-    return state, state.curvature.matrix(), problem.objective.aux(state.best.x), flags
+    return state, _outputs(problem, state, state.best.x, state.curvature.entries), flags
 
 
 @compiled
@@ -110,11 +112,32 @@ def _with_final_hessian(problem: Problem, state: State) -> State:
 
 def _result(problem: Problem, state: State) -> Result:
     best, entries = implicit.differentiable(problem, state)
-    matrix = state.curvature._replace(entries=entries).matrix()
-    return _pack(state, best, matrix, problem.objective.aux(best.x), problem.layout.unravel)
+    outputs, sides = (
+        _outputs(problem, state, best.x, entries),
+        uncertainty.at_bound(problem.box, best.x),
+    )
+    return _pack(problem, state, best, outputs, sides, problem.layout.unravel)
 
 
-def _pack(state: State, best: Point, hessian: Any, aux: Any, unravel: Any) -> Result:
+class _Outputs(NamedTuple):
+    hessian: Any
+    aux: Any
+    residuals: Any = None
+    gram: Any = None
+
+
+def _outputs(problem: Problem, state: State, x: Array, entries: Array) -> _Outputs:
+    objective, hessian = problem.objective, state.curvature._replace(entries=entries).matrix()
+    if not isinstance(objective, Squares):
+        return _Outputs(hessian, objective.aux(x))
+    residuals, aux = objective.outputs(x)
+    gram = None if hessian is None else uncertainty.gram(problem, state, x)
+    return _Outputs(hessian, aux, residuals, gram)
+
+
+def _pack(
+    problem: Problem, state: State, best: Point, outputs: _Outputs, sides: Array, unravel: Any
+) -> Result:
     history = state.history
     if history is not None and history.x is not None:
         history = history._replace(x=unravel(history.x), quiescent=unravel(history.quiescent))
@@ -122,12 +145,15 @@ def _pack(state: State, best: Point, hessian: Any, aux: Any, unravel: Any) -> Re
         x=unravel(best.x),
         value=best.value,
         grad=unravel(best.grad),
-        aux=aux,
+        aux=outputs.aux,
         status=state.status,
         num_steps=state.num_steps,
         num_hessians=state.num_hessians,
         num_grads=state.num_grads,
         quiescent=unravel(state.memory.quiescent),
-        hessian=hessian,
+        hessian=outputs.hessian,
         history=history,
+        at_bound=unravel(sides),
+        residuals=outputs.residuals,
+        information=uncertainty.Information.of(problem, state, outputs.gram),
     )

@@ -20,6 +20,7 @@ from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.curvature.protocol import Factor
+from optiq_optax._optiq.curvature.wide import Wide
 from optiq_optax._optiq.tracing import devices, modes
 from optiq_optax._optiq.tracing.cache import compiled, compiled_to_order
 from optiq_optax._optiq.tracing.capture import full_precision
@@ -154,6 +155,8 @@ def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Factor, Arr
     if objective.hessian_data is not None:  # A solve can do with an approximation, but this cannot.
         objective = dataclasses.replace(objective, hessian_data=None)
         curvature = curvature.evaluate(objective, point.x, YES, state.soft)[0]
+    elif problem.slow_fall:  # Nor can it do with JᵀJ.
+        curvature = curvature.evaluate(objective, point.x, ~state.memory.exact, state.soft)[0]
     model, noise = rounding.build(problem, point, curvature, state.memory.start)
     # A variable that f does not use has no gradient elsewhere either. It stays where it is.
     idle = curvature.magnitude(jnp.ones_like(point.x)) == 0
@@ -168,4 +171,6 @@ def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Factor, Arr
     miss = factor.solve(objective.hessian_product(point.x)(direction)) - direction
     size = dot(model.weights * direction, direction)
     unique = factor.ok & (dot(model.weights * miss, miss) <= size / 16)
+    if isinstance(curvature, Wide):  # JᵀJ is the Hessian only where the residuals vanish.
+        unique &= point.value <= rounding.LEVEL * noise.value
     return free, factor, unique

@@ -16,7 +16,7 @@ def _is_numbers(node: Any) -> bool:
     return all(isinstance(item, int | float | np.number) or _is_numbers(item) for item in node)
 
 
-def _is_array_in_writing(node: Any) -> bool:
+def is_array_in_writing(node: Any) -> bool:
     return _is_numbers(node) and np.array(node, dtype=object).size == len(jax.tree.leaves(node))
 
 
@@ -39,7 +39,7 @@ def as_start(x0: Any, name: str = "x0") -> chex.ArrayTree:
             return leaf.astype(dtype) if leaf.weak_type else leaf
         return np.asarray(leaf, jax.dtypes.canonicalize_dtype(dtype))
 
-    start = jax.tree.map_with_path(convert, x0, is_leaf=_is_array_in_writing)
+    start = jax.tree.map_with_path(convert, x0, is_leaf=is_array_in_writing)
     if not sum(leaf.size for leaf in jax.tree.leaves(start)):
         raise ValueError(f"{name} is empty: it holds no variables to minimise over.")
     return start

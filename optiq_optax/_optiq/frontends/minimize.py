@@ -18,20 +18,25 @@ from optiq_optax._optiq.curvature.dense import DenseForm
 from optiq_optax._optiq.curvature.protocol import Form
 from optiq_optax._optiq.curvature.sparse import SparseForm
 from optiq_optax._optiq.curvature.sparsity import Sparsity, as_sparsity, detect
+from optiq_optax._optiq.curvature.wide import WideForm
 from optiq_optax._optiq.frontends import driver, inputs
 from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.result import Result
-from optiq_optax._optiq.rules.block import BLOCK
+from optiq_optax._optiq.rules.block import BLOCK, BLOCK_FOR_SQUARES
 from optiq_optax._optiq.rules.published import PUBLISHED
+from optiq_optax._optiq.rules.rule import MANY
 from optiq_optax._optiq.rules.sequential import SEQUENTIAL
 from optiq_optax._optiq.tracing import devices
-from optiq_optax._optiq.tracing.objective import Layout, trace
+from optiq_optax._optiq.tracing.objective import Layout, Objective, trace
+from optiq_optax._optiq.tracing.squares import Residuals, Squares, trace_squares
 
 Method = Literal["auto", "sequential", "block", "published"]
 Hessian = Literal["auto", "dense"] | Callable[..., Any]
 
 _RULES = {"auto": BLOCK, "sequential": SEQUENTIAL, "block": BLOCK, "published": PUBLISHED}
 MAX_HESSIAN_BYTES = 2**29
+# Fletcher and Xu take the residuals to be large if a step removes less than this share of f.
+_SLOW_FALL = 0.2
 
 
 class OptiQState(NamedTuple):
@@ -164,24 +169,15 @@ def _wrap(problem: Problem, state: State) -> OptiQState:
 def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args: Any) -> Problem:
     """Check the inputs and trace `fun`. Every front end starts here."""
     layout = Layout.of(x)
-    needed = layout.size**2 * layout.dtype.itemsize
     own = solver.hessian if callable(solver.hessian) else None
-    if (solver.sparsity is None or own) and needed > solver.max_hessian_bytes:
-        raise ValueError(
-            f"A dense Hessian of {layout.size:,} variables takes {needed / 2**30:.3g} GiB, "
-            f"above the limit of {solver.max_hessian_bytes / 2**30:.3g} GiB. Pass sparsity if "
-            "it is sparse, or raise max_hessian_bytes."
-        )
     box = as_box(solver.bounds, layout)
     x = devices.vary(x, devices.varying((box, solver.gtol, solver.max_steps)))
-    objective = trace(fun, x, inputs.as_args(args), solver.has_aux, own)
-    form: Form = DenseForm()
-    if solver.sparsity is not None:
-        derived = dataclasses.replace(objective, hessian_data=None)
-        form = SparseForm(as_sparsity(solver.sparsity, derived))
+    tracer: Any = trace_squares if isinstance(fun, Residuals) else trace
+    objective = tracer(fun, x, inputs.as_args(args), solver.has_aux, own)
+    form = _form(solver, objective)
     if objective.program.mode.second == "differences":
         objective = dataclasses.replace(objective, box=box)
-    history = None
+    history, rule = None, _RULES[solver.method]
     if solver.history:
         rows = int(solver.max_steps) + 1
         nan = not jax.config.jax_debug_nans  # type: ignore[attr-defined]
@@ -192,10 +188,37 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
         form=form,
         gtol=None if solver.gtol is None else inputs.as_scalar(solver.gtol, layout.dtype),
         max_steps=inputs.as_scalar(solver.max_steps, np.int32),
-        rule=_RULES[solver.method],
+        rule=BLOCK_FOR_SQUARES if rule is BLOCK and isinstance(fun, Residuals) else rule,
         history=history,
         progress=solver.progress,
+        slow_fall=_slow_fall(objective, form),
     )
+
+
+def _form(solver: OptiQ, objective: Objective) -> Form:
+    n, itemsize = objective.program.layout.size, objective.program.layout.dtype.itemsize
+    m = objective.num_residuals if isinstance(objective, Squares) else n
+    wide = m < n and n > MANY and solver.hessian == "auto" and solver.method != "sequential"
+    name, needed = (f"Jacobian of {m:,} residuals and", m * n) if wide else ("Hessian of", n * n)
+    dense = solver.sparsity is None or callable(solver.hessian)
+    if dense and needed * itemsize > solver.max_hessian_bytes:
+        raise ValueError(
+            f"A dense {name} {n:,} variables takes {needed * itemsize / 2**30:.3g} GiB, "
+            f"above the limit of {solver.max_hessian_bytes / 2**30:.3g} GiB. Pass sparsity if "
+            "it is sparse, or raise max_hessian_bytes."
+        )
+    if solver.sparsity is not None:
+        derived = dataclasses.replace(objective, hessian_data=None)
+        return SparseForm(as_sparsity(solver.sparsity, derived))
+    return WideForm(m) if wide else DenseForm()
+
+
+def _slow_fall(objective: Objective, form: Form) -> float:
+    """`Problem.slow_fall`. A large dense Hessian costs so many steps on JᵀJ that it must wait."""
+    if not isinstance(objective, Squares) or isinstance(form, WideForm):
+        return 0.0
+    size = objective.program.layout.size if isinstance(form, DenseForm) else 1
+    return _SLOW_FALL * min(1, MANY / size) ** 2
 
 
 def minimize(

@@ -20,6 +20,7 @@ from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.frontends import chain, inputs
 from optiq_optax._optiq.frontends.chain import ChainState
 from optiq_optax._optiq.frontends.minimize import MAX_HESSIAN_BYTES, Method, OptiQ, problem_for
+from optiq_optax._optiq.frontends.residuals import as_residuals
 from optiq_optax._optiq.tracing import cpu
 from optiq_optax._optiq.tracing.cache import compiled
 from optiq_optax._optiq.tracing.objective import Layout
@@ -73,7 +74,8 @@ def optiq(
 
     Returns:
         A transformation whose `update` needs `params` and `value_fn`. Other keywords go on to
-        `value_fn` if it takes them.
+        `value_fn` if it takes them. For least squares, give it `residual_fn` and maybe `data`
+        in place of `value_fn`, as `least_squares` takes them.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -117,17 +119,23 @@ def optiq(
         value: Any = None,
         grad: Any = None,
         value_fn: Callable[..., Any] | None = None,
+        residual_fn: Any = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, OptiQUpdateState]:
         del value
-        if params is None or value_fn is None:
-            missing = "params" if params is None else "value_fn"
+        if params is None or (value_fn is None and residual_fn is None):
+            missing = "params" if params is None else "value_fn or residual_fn"
             raise TypeError(f"optiq needs {missing}. Call it as {_USAGE}.")
         if not jax.tree.leaves(params):
             return updates, state
         params = inputs.as_start(jax.tree.map(jnp.asarray, params), "params")
-        keywords = _accepted_by(value_fn, extra_args)
-        fun = functools.partial(_call, value_fn)
+        fun: Any = functools.partial(_call, value_fn)
+        functions: Any = [value_fn]
+        if residual_fn is not None:
+            fun = as_residuals(residual_fn, extra_args.pop("data", None))
+            functions = fun.functions
+            fun = fun._replace(functions=tuple(functools.partial(_call, f) for f in functions))
+        keywords = {k: v for f in functions for k, v in _accepted_by(f, extra_args).items()}
         problem = problem_for(solver, fun, params, (keywords,))
         return _update(problem, params, state, *_incoming(updates, grad, problem.layout))
 
@@ -146,9 +154,10 @@ def _is_masked(node: Any) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def _call(value_fn: Callable[..., Any], params: optax.Params, keywords: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], params: optax.Params, *rest: Any) -> Any:
+    """`rest` is a row of data, if there is any, and then the keywords."""
     try:
-        return value_fn(params, **keywords)
+        return function(params, *rest[:-1], **_accepted_by(function, rest[-1]))
     except (TypeError, AttributeError, IndexError, ValueError) as error:
         if any(map(_is_masked, jax.tree.leaves(params, _is_masked))):
             error.add_note(

@@ -4,10 +4,14 @@ from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optiq_optax._optiq.core.history import History
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.frontends import uncertainty
+from optiq_optax._optiq.frontends.uncertainty import Information
+from optiq_optax._optiq.tracing.objective import Layout
 
 
 class Result(NamedTuple):
@@ -24,7 +28,12 @@ class Result(NamedTuple):
         num_grads: Evaluations of the value and gradient, the stopping test's included.
         quiescent: The final quiescent set, with the structure of `x0`.
         hessian: The Hessian at `x`, in `ravel_pytree` order. A `BCOO` matrix with `sparsity`.
+            From `least_squares` it is JᵀJ if the residuals vanish, may be so if the solve failed,
+            and is `None` if the solve was in the residuals' space.
         history: A `History`, if one was asked for.
+        at_bound: -1 on the lower bound, 1 on the upper, and else 0, with the structure of `x0`.
+        residuals: Those of `least_squares` at `x`.
+        information: Private, for `covariance`.
     """
 
     x: chex.ArrayTree
@@ -38,6 +47,9 @@ class Result(NamedTuple):
     quiescent: chex.ArrayTree
     hessian: Any
     history: History | None
+    at_bound: chex.ArrayTree
+    residuals: Any
+    information: Information
 
     @property
     def success(self) -> jax.Array:
@@ -60,6 +72,43 @@ class Result(NamedTuple):
         if not np.all(self.success):
             raise RuntimeError(f"OptiQ failed ({self._status_names()}). {self.message}")
         return self
+
+    def covariance(self, *, absolute_sigma: bool = False) -> jax.Array:
+        """The covariance of the variables, in `ravel_pytree` order.
+
+        For `minimize` it is H⁻¹, which takes f to be a negative log-likelihood. For
+        `least_squares` it is s²(JᵀJ)⁻¹, where s² is |r|² over the degrees of freedom. A variable
+        that the fit does not determine has an infinite variance, and NaN for its covariances. One
+        on a bound has NaN throughout, and counts as fixed there. If the solve failed, all is NaN.
+
+        Args:
+            absolute_sigma: Whether the residuals have been divided by their known errors, so that
+                s is 1. It makes no difference to `minimize`.
+        """
+        if self.hessian is None:
+            raise ValueError(
+                "A covariance needs an n by n matrix, and this solve formed none. Solve with "
+                "hessian='dense' to get one."
+            )
+
+        def one(result: Result) -> jax.Array:
+            flat = Layout.of(result.x).ravel
+            point = flat(result.x), result.value, flat(result.grad)
+            free = flat(result.at_bound) == 0
+            matrix = uncertainty.covariance(
+                result.information, result.hessian, point, free, absolute_sigma
+            )
+            return jnp.where(result.success, matrix, jnp.nan)
+
+        for _ in range(jnp.ndim(self.status)):
+            one = jax.vmap(one)
+        return one(self._replace(aux=None, history=None, residuals=None))
+
+    def standard_errors(self, *, absolute_sigma: bool = False) -> chex.ArrayTree:
+        """The roots of the variances in `covariance`, with the structure of `x0`."""
+        matrix, layout = self.covariance(absolute_sigma=absolute_sigma), Layout.of(self.x)
+        shapes = tuple(shape[jnp.ndim(self.status) :] for shape in layout.shapes)
+        return layout._replace(shapes=shapes).unravel(jnp.sqrt(jnp.diagonal(matrix, 0, -2, -1)))
 
     def _status_names(self) -> str:
         return "|".join(Status(code).name for code in np.unique(self.status))

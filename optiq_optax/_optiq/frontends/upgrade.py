@@ -49,7 +49,7 @@ def upgrade_state(saved: Any, like: Any) -> Any:
                 "start": np.where(fields["origin"], fields["origin"], fields["span"]),
                 "start_value": fields["origin_value"],
             }
-            fields |= {"noisy": 0, "descents": 0}
+            fields |= {"noisy": 0, "descents": 0, "exact": False}
             fields |= {"control": FRESH} if np.size(fields["span"]) <= _RADIUS_UP_TO else {}
         return Memory(**upgrade_state(fields, node._asdict()))
 

@@ -1,5 +1,7 @@
 """`block`: every variable that settles within the time step is quiescent at once."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,6 +15,9 @@ _SETTLES = 0.25
 # solutions. But a variable that is slower than the fastest by more than this is taken to be in
 # other units, and is sped up.
 _SLOWEST = 1e8
+# The same for a sum of squares, whose steps are long. On a large grid they would throw the weakly
+# tied buses to another root if those were sped up.
+_SLOWEST_OF_SQUARES = 1e14
 # The first time step is this many of the fastest time constant. From a warm start it is longer:
 # this many times as long as the flow would take to cross the largest variable.
 _FIRST_TIME_STEP = 1e3
@@ -59,9 +64,9 @@ def _fastest(model: Model) -> Array:
     return jnp.max(jnp.where(model.free, model.weights, 0))
 
 
-def _inertia(model: Model) -> Array:
-    """The same for all variables, up to `_SLOWEST`. Time is in the fastest one's time constants."""
-    return jnp.clip(_fastest(model), model.weights, _SLOWEST * model.weights)
+def _inertia(model: Model, slowest: float) -> Array:
+    """The same for all variables, up to `slowest`. Time is in the fastest one's time constants."""
+    return jnp.clip(_fastest(model), model.weights, slowest * model.weights)
 
 
 def least_damping(like: Array) -> float:
@@ -69,9 +74,9 @@ def least_damping(like: Array) -> float:
     return float(jnp.finfo(like.dtype).eps) ** 2 / _SLOWEST
 
 
-def flow(model: Model, damping: Array) -> tuple[Array, Array, Array]:
+def flow(slowest: float, model: Model, damping: Array) -> tuple[Array, Array, Array]:
     """The last three arguments of `implicit_step`."""
-    inertia = _inertia(model)
+    inertia = _inertia(model, slowest)
     mobility = jnp.where(model.free, lax.rsqrt(inertia), 0)
     rates = model.curvature.magnitude(mobility) * mobility
     speed = lax.sqrt(dot(model.grad, model.grad / inertia))
@@ -81,20 +86,25 @@ def flow(model: Model, damping: Array) -> tuple[Array, Array, Array]:
     return inertia, rates, jnp.maximum(damping, least_damping(damping))
 
 
-def propose(model: Model, damping: Array, quiescent: Array) -> Proposal:
+def propose(slowest: float, model: Model, damping: Array, quiescent: Array) -> Proposal:
     """`damping` is 1 / time step."""
     del quiescent
-    return implicit_step(model, *flow(model, damping))
+    return implicit_step(model, *flow(slowest, model, damping))
 
 
-def adapt(model: Model, proposal: Proposal, ratio: Array) -> Array:
+def adapt(slowest: float, model: Model, proposal: Proposal, ratio: Array) -> Array:
     damping, step = proposal.control, proposal.step
     # Damping far below the curvature along the step would leave the next step just as long.
-    felt = -dot(model.grad, step) / dot(step, _inertia(model) * step)
+    felt = -dot(model.grad, step) / dot(step, _inertia(model, slowest) * step)
     raised = jnp.fmax(4 * damping, felt / 2)
     relief = 50 if step.size > MANY else 20
     relieved = damping / jnp.where(jnp.abs(ratio - 1) < EXACT, 100, relief)
     return jnp.where(ratio > GOOD, relieved, jnp.where(ratio >= POOR, damping, raised))
 
 
-BLOCK = Rule(propose, adapt)
+def _rule(slowest: float) -> Rule:
+    bound = [functools.partial(function, slowest) for function in (propose, adapt, flow)]
+    return Rule(bound[0], bound[1], flow=bound[2])  # type: ignore[arg-type]
+
+
+BLOCK, BLOCK_FOR_SQUARES = _rule(_SLOWEST), _rule(_SLOWEST_OF_SQUARES)

@@ -67,8 +67,10 @@ class Rule(NamedTuple):
         propose: `(model, control, last quiescent set) -> Proposal`.
         adapt: `(model, proposal, ratio) -> next control`.
         controlled: Whether steps are settled and must lower f. If not, any finite step stands.
+        flow: `(model, control) ->` the rest of the arguments, if it is `block.implicit_step`.
     """
 
     propose: Callable[[Model, Array, Array], Proposal]
     adapt: Callable[[Model, Proposal, Array], Array]
     controlled: bool = True
+    flow: Callable[[Model, Array], tuple[Array, Array, Array]] | None = None

@@ -45,14 +45,14 @@ class Layout(NamedTuple):
         return xp.concatenate([xp.asarray(x, self.dtype).ravel() for x in jax.tree.leaves(tree)])
 
     def unravel(self, flat: Any) -> chex.ArrayTree:
-        """Split the last axis. Floats take their leaf's dtype; masks stay masks."""
-        sizes = [math.prod(shape) for shape in self.shapes]
+        """Split the last axis. Floats take their leaf's dtype; masks and integers keep theirs."""
+        sizes, is_float = [math.prod(shape) for shape in self.shapes], flat.dtype.kind == "f"
         if isinstance(flat, np.ndarray):
             parts: Any = np.split(flat, np.cumsum(sizes[:-1], dtype=int), -1)
         else:
             parts = lax.split(flat, sizes, flat.ndim - 1)
         return self.treedef.unflatten(
-            part.reshape(flat.shape[:-1] + shape).astype(bool if flat.dtype == bool else dtype)
+            part.reshape(flat.shape[:-1] + shape).astype(dtype if is_float else flat.dtype)
             for part, shape, dtype in zip(parts, self.shapes, self.dtypes, strict=True)
         )
 
@@ -107,7 +107,7 @@ class Program:
     def tangent_bytes(self) -> int:
         """About how much memory one Hessian-vector product works in."""
         variables = self.jaxpr.invars[-len(self.layout.shapes) :]
-        largest = max(self.layout.size, _largest_dependent(self.jaxpr, variables))
+        largest = max(self.layout.size, largest_dependent(self.jaxpr, variables))
         copies = min(self.layout.size, modes.FORWARD_WIDTH) if self.mode.first == "forward" else 1
         return copies * largest * self.layout.dtype.itemsize
 
@@ -120,7 +120,7 @@ def _has_while(jaxpr: core.Jaxpr) -> bool:
     )
 
 
-def _largest_dependent(jaxpr: core.Jaxpr, variables: Sequence[core.Var]) -> int:
+def largest_dependent(jaxpr: core.Jaxpr, variables: Sequence[core.Var]) -> int:
     """The size of the largest intermediate that depends on `variables`."""
     dependent, largest = set(variables), 0
     for equation in jaxpr.eqns:
@@ -132,7 +132,7 @@ def _largest_dependent(jaxpr: core.Jaxpr, variables: Sequence[core.Var]) -> int:
         for inner in core.jaxprs_in_params(equation.params):
             # Operands line up with the inputs from the end: `cond` has its index in front.
             pairs = zip(inner.invars[::-1], live[::-1], strict=False)
-            size = _largest_dependent(inner, [var for var, is_live in pairs if is_live])
+            size = largest_dependent(inner, [var for var, is_live in pairs if is_live])
             sizes.append(size * equation.params.get("length", 1))
         largest = max(largest, *sizes, 0)
     return largest
@@ -155,6 +155,10 @@ class Objective:
     arguments: list[Any]
     hessian_data: list[Any] | None = None
     box: Any = None
+
+    @property
+    def tangent_bytes(self) -> int:
+        return self.program.tangent_bytes
 
     def _evaluate(self, jaxpr: Any, data: list[Any], x: Array) -> list[Array]:
         leaves = jax.tree.leaves(self.program.layout.unravel(x))
@@ -229,16 +233,24 @@ def trace(
         value, aux = output if has_aux else (output, None)
         return _checked_scalar(value), aux
 
-    def matrix(x: chex.ArrayTree, *args: Any) -> Array:
-        return _checked_matrix(hessian(x, *args), layout)  # type: ignore[misc]
-
     if jax.sharding.get_abstract_mesh().manual_axes:
-        x = _on_each_device(checked, x, args)
-    own = None if hessian is None else capture(matrix, x, args, lambda captured: captured)
-    return capture(checked, x, args, lambda captured: _identify(captured, own, layout))
+        x = on_each_device(checked, x, args)
+    own = capture_hessian(hessian, x, args)
+    return capture(checked, x, args, lambda captured: identify(captured, own, layout))
 
 
-def _on_each_device(fun: Callable[..., Any], x: chex.ArrayTree, args: tuple) -> chex.ArrayTree:
+def capture_hessian(
+    hessian: Callable[..., Any] | None, x: chex.ArrayTree, args: tuple
+) -> Capture | None:
+    """The trace of the user's own Hessian, if there is one."""
+
+    def matrix(x: chex.ArrayTree, *args: Any) -> Array:
+        return _checked_matrix(hessian(x, *args), Layout.of(x))  # type: ignore[misc]
+
+    return None if hessian is None else capture(matrix, x, args, lambda captured: captured)
+
+
+def on_each_device(fun: Callable[..., Any], x: chex.ArrayTree, args: tuple) -> chex.ArrayTree:
     """x must vary wherever f does, or its gradient would be summed over the devices."""
 
     def axes_of_value(x: chex.ArrayTree) -> frozenset:
@@ -254,7 +266,7 @@ def _on_each_device(fun: Callable[..., Any], x: chex.ArrayTree, args: tuple) -> 
     return x
 
 
-def _identify(captured: Capture, own: Capture | None, layout: Layout) -> Objective:
+def identify(captured: Capture, own: Capture | None, layout: Layout) -> Objective:
     """Give a trace its mode, and the key under which its compiled code is kept."""
     prints = [fingerprint(captured.jaxpr, 2), *([fingerprint(own.jaxpr, 0)] if own else [])]
     program = Program(
