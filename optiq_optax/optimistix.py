@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
 
     Attributes:
         rtol, atol: The tolerances on the Newton step.
-        method: As in `minimize`, like `sparsity` and `max_hessian_bytes`.
+        method: As in `minimize`, like `hessian`, `sparsity` and `max_hessian_bytes`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -101,6 +101,7 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
     method: Method = "auto"
     sparsity: Any = eqx.field(default=None, converter=_analysed)
     max_hessian_bytes: float = MAX_HESSIAN_BYTES
+    hessian: Literal["auto", "dense", "matrix_free"] = "auto"
 
     @property
     def norm(self) -> Callable[[Any], Array]:
@@ -110,6 +111,7 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
         solver = OptiQ(
             method=self.method,
             max_steps=steps_taken + _TRIALS,
+            hessian=self.hessian,
             sparsity=self.sparsity,
             max_hessian_bytes=self.max_hessian_bytes,
         )

@@ -116,6 +116,8 @@ def propose(
         decrease = model.decrease(step)
         better = first | (decrease > last.best_decrease)
         best = select(better, (proposal, decrease), (last.best, last.best_decrease))
+        products = last.best.products + proposal.products + 2
+        best = best[0]._replace(products=products), best[1]
         return _Round(last.tried + 1, free, jnp.where(free, 0, step), blocked.any(), *best)
 
     zero = jnp.zeros_like(x)

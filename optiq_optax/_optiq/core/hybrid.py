@@ -83,7 +83,7 @@ def pull(
 
 def update(problem: Problem, old: State, plan: Plan, settled: Settling, state: State) -> State:
     """Amend the `state` that a trip from `old` has led to."""
-    if problem.rule.flow:
+    if problem.rule.flow and not problem.matrix_free:
         state = _follow_valley(old, plan, settled, state)
     if problem.slow_fall:
         state = _choose_curvature(problem, old, plan, settled, state)

@@ -15,6 +15,8 @@ from optiq_optax._optiq.core import (
     bounds,
     history,
     hybrid,
+    krylov,
+    limited_memory,
     plan,
     progress,
     rounding,
@@ -28,6 +30,7 @@ from optiq_optax._optiq.core.rounding import Rounding
 from optiq_optax._optiq.core.search import Search
 from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.curvature.matrix_free import MatrixFree
 from optiq_optax._optiq.rules.rule import Model
 from optiq_optax._optiq.tracing import cpu
 from optiq_optax._optiq.tracing.squares import Squares
@@ -68,14 +71,22 @@ def step(problem: Problem, state: State, stop: Callable[[State], Any] = lambda _
 
 def with_final_hessian(problem: Problem, state: State) -> State:
     """The state with the Hessian at its best point."""
+    if problem.matrix_free:
+        return state
     moved = state.moved | jnp.any(jnp.abs(state.point.x - state.best.x) > 0)
     curvature, taken = state.curvature.evaluate(problem.objective, state.best.x, moved, state.soft)
     return state._replace(curvature=curvature, num_hessians=state.num_hessians + taken)
 
 
 def trip(problem: Problem, state: State) -> State:
+    with cpu.kernels(not problem.matrix_free):  # Its product cannot be passed to one.
+        return _trip(problem, state)
+
+
+def _trip(problem: Problem, state: State) -> State:
     objective = hybrid.objective(problem, state)
-    curvature, taken = state.curvature.evaluate(objective, state.point.x, state.moved, state.soft)
+    soft = krylov.wants_scales(problem, state) if problem.matrix_free else state.soft
+    curvature, taken = state.curvature.evaluate(objective, state.point.x, state.moved, soft)
     model, noise = rounding.build(problem, state.point, curvature, state.memory.start)
     status = first_case((curvature.complete, state.status), otherwise=Status.BAD_SPARSITY)
     rows, num_hessians = state.history, state.num_hessians + taken
@@ -86,6 +97,11 @@ def trip(problem: Problem, state: State) -> State:
     searched = cpu.kernel(search.start, problem, state, planned, active)
     searched = search.run(problem, state, planned, searched)
     new = cpu.kernel(_update, problem, state, planned, searched, active)
+    if isinstance(curvature, MatrixFree):
+        new = limited_memory.settle(problem, state, planned, new)
+        products = planned.proposal.products
+        curvature = curvature.kept(products + new.num_grads - state.num_grads)
+        new = new._replace(num_hessians=num_hessians + products)
     return _record(problem, state, planned, new._replace(curvature=curvature, history=rows))
 
 

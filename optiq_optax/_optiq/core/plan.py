@@ -1,12 +1,12 @@
 """What a trip round the loop sets out from: the model, a factor of its Hessian, and a step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import dot, generic_vector, select
-from optiq_optax._optiq.core import bounds, rounding
+from optiq_optax._optiq.core import bounds, krylov, rounding
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.rounding import Rounding
 from optiq_optax._optiq.core.state import Stage, State
@@ -70,6 +70,10 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
         implicit = inertia, jnp.full_like(inertia, jnp.inf), control
         if problem.rule.flow:  # One factorisation is compiled for every stage.
             flow = problem.rule.flow(model, control)
+            if problem.matrix_free:
+                return krylov.implicit_step(
+                    problem, state, noise, model, *select(stepping, flow, implicit)
+                )
             return block.implicit_step(model, *select(stepping, flow, implicit))
         return lax.cond(
             state.stage == Stage.STEP,
@@ -78,9 +82,13 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
         )
 
     proposal = bounds.propose(limits, forced, control, propose)
+    level = _SOFT * problem.objective.program.hessian_eps
+    if problem.matrix_free:
+        return Plan(
+            model, noise, reach, *_by_products(problem, state, model, noise, proposal, level)
+        )
     push = jnp.where(model.free, push, 0)
     softest = proposal.factor.solve(push)
-    level = _SOFT * problem.objective.program.hessian_eps
     soft = dot(push - level * jnp.abs(model.diagonal) * softest, softest) < 0
     hidden = model.curvature.hidden()
     soft |= hidden.flat > 0
@@ -94,6 +102,36 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     return Plan(model, noise, reach, proposal, predicted, softest, *probe, soft, hidden)
 
 
+def _by_products(
+    problem: Problem, state: State, model: Model, noise: Rounding, proposal: Proposal, level: float
+) -> tuple[Any, ...]:
+    """The rest of a matrix-free plan, from `proposal` on. A step needs only its prediction."""
+    predicted = proposal.factor if problem.box is None else model.decrease(proposal.step)
+    softest, energy, doubtful, products = krylov.least_curvature(
+        problem, state, model, noise, level
+    )
+    probe = force = jnp.zeros_like(softest)
+    if problem.gtol is None:
+
+        def probed() -> tuple[Array, Array]:
+            """As in `_probe`, but the solves are not close enough to give the force."""
+            step, own = proposal.step, model.diagonal
+            move = _unit(-dot(step, model.grad)) * step
+            move += jnp.where(dot(softest, model.grad) > 0, -1, 1) * _unit(energy) * softest
+            everyone = jnp.where(move < 0, -1, 1) * lax.rsqrt(own * own.size)
+            move += jnp.where(proposal.quiescent & (own > 0), everyone, 0)
+            return move, model.curvature.multiply(move)
+
+        probe, force = lax.cond(state.stage == Stage.TEST, probed, lambda: (probe, force))
+    proposal = krylov.with_estimate(model, proposal._replace(products=proposal.products + products))
+    hidden = Hidden(flat=doubtful.astype(jnp.int32))
+    return proposal, predicted, softest, probe, force, doubtful & proposal.quiescent, hidden
+
+
+def _unit(energy: Array) -> Array:
+    return jnp.where(energy > 0, lax.rsqrt(energy), 0)
+
+
 def _probe(model: Model, proposal: Proposal, push: Array, softest: Array) -> tuple[Array, Array]:
     """The step, the softest direction and a move of every variable, joined so that none cancels.
 
@@ -101,8 +139,7 @@ def _probe(model: Model, proposal: Proposal, push: Array, softest: Array) -> tup
     """
 
     def unit(move: Array, force: Array) -> Array:
-        energy = dot(move, force)
-        return jnp.where(energy > 0, lax.rsqrt(energy), 0)
+        return _unit(dot(move, force))
 
     step, own = proposal.step, model.diagonal
     a, b = unit(step, -model.grad), jnp.where(dot(push, step) < 0, -1, 1) * unit(softest, push)

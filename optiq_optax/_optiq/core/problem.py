@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from optiq_optax._optiq.arrays import NO
 from optiq_optax._optiq.core import bounds
+from optiq_optax._optiq.curvature.matrix_free import MatrixFreeForm
 from optiq_optax._optiq.curvature.protocol import Form
 from optiq_optax._optiq.rules.rule import Rule
 from optiq_optax._optiq.tracing.objective import Layout, Objective
@@ -60,6 +61,10 @@ class Problem:
     @property
     def layout(self) -> Layout:
         return self.objective.program.layout
+
+    @property
+    def matrix_free(self) -> bool:
+        return isinstance(self.form, MatrixFreeForm)
 
     @property
     def spare_gradients(self) -> tuple[int, int]:

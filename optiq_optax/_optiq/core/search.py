@@ -40,7 +40,7 @@ def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Search:
     if not problem.rule.controlled:  # A short time step is worth it if it admits a variable.
         steps |= (stage == Stage.STEP) & jnp.any(plan.proposal.quiescent > state.memory.quiescent)
     probe = termination.start_probe(problem, state, plan)
-    probing = (stage == Stage.TEST) & ~steps & probe.holds
+    probing = (stage == Stage.TEST) & ~steps & probe.holds & (probe.scale > 0)
 
     def step() -> tuple[Array, Array]:
         target = bounds.project(plan.reach, x + plan.proposal.step)
@@ -96,6 +96,7 @@ def _advance(
             problem, state, plan, search.settling, tried, solved, corrected
         )
         probing = testing & ~go_on & search.probe.holds & ~termination.gains(state, plan, settled)
+        probing &= search.probe.scale > 0
         target = lax.select(probing, here + search.probe.offset, target)
         return search._replace(
             target=target, go_on=go_on | probing, probing=probing, settling=settled

@@ -5,7 +5,7 @@ curved valley is followed for the price of gradients. The early steps choose the
 with caution. A solve that outlasts them is in a long valley, and persists.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -66,6 +66,11 @@ def blank_pairs(problem: Problem, state: State) -> Array:
 
 def start(problem: Problem, state: State, plan: Plan) -> Settling:
     step, zero = plan.proposal.step, jnp.zeros_like(plan.predicted)
+    if problem.matrix_free:
+        none: Any = None
+        return Settling(
+            state.point, zero, plan.predicted, none, none, zero, *[integer(0)] * 2, None
+        )
     pair = jnp.zeros((2, step.size), step.dtype)
     counts, chord = [integer(0)] * 2, NO if isinstance(problem.objective, Squares) else None
     return Settling(state.point, zero, plan.predicted, -step, pair, zero, *counts, chord)
@@ -73,6 +78,8 @@ def start(problem: Problem, state: State, plan: Plan) -> Settling:
 
 def solve(factor: Factor, pairs: Array, last: Settling, grad: Array) -> tuple[Array, Array, Array]:
     """`pairs` with the last one, and the inverse block times `grad`: without them and with."""
+    if last.pair is None:
+        return pairs, *[factor.solve(grad)] * 2
     row = 2 * jnp.maximum(last.num_points - 1, 0)
     pairs = lax.dynamic_update_slice_in_dim(pairs, last.pair, row, 0, allow_negative_indices=False)
     solved, weights = factor.solve(grad), matvec(pairs, grad).reshape(-1, 2)[:, ::-1].ravel()
@@ -109,19 +116,30 @@ def advance(
     )
     fails = ~lax.is_finite(tried.value) & (last.retreats < _RETREATS)
     # The last resort before a verdict is a line search along the Newton step.
-    fails |= (state.stage == Stage.TEST) & ~(decrease > 0) & (last.expected > noise.value)
+    # A matrix-free step has no moves to mend it, and costs too much to throw away.
+    searches = state.stage >= (Stage.STEP if problem.matrix_free else Stage.TEST)
+    fails |= searches & ~(decrease > 0) & (last.expected > noise.value)
     fails &= (last.num_points == 0) & lax.is_finite(state.point.value) & ~noise.hides(tried.x - x)
 
     def retreat() -> tuple[Settling, Array, Array]:
-        share = jnp.where(last.retreats == 0, _SHORT, 1 / 3).astype(x.dtype)
+        slight = last.retreats == 0
+        if problem.matrix_free:
+            slight &= ~lax.is_finite(tried.value)
+        share = jnp.where(slight, _SHORT, 1 / 3).astype(x.dtype)
         again = last._replace(expected=share * last.expected, retreats=last.retreats + 1)
         return again, x + share * (tried.x - x), YES
 
-    return lax.cond(
-        fails,
-        retreat,
-        lambda: _move(problem, state, plan, last, tried, solved, correction, decrease),
-    )
+    def take() -> tuple[Settling, Array, Array]:
+        if not problem.matrix_free:
+            return _move(problem, state, plan, last, tried, solved, correction, decrease)
+        left = dot(residual(plan, tried), solved)
+        return (
+            last._replace(point=tried, decrease=decrease, left=left, num_points=integer(1)),
+            x,
+            NO,
+        )
+
+    return lax.cond(fails, retreat, take)
 
 
 def _move(

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from optiq_optax._optiq.arrays import dot, first_case
 from optiq_optax._optiq.core import rounding, settling
+from optiq_optax._optiq.core.krylov import Estimate
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.settling import Settling
@@ -101,6 +102,8 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     floor += problem.eps**2 * jnp.abs(state.point.value)
     length = _PROBE_DISTANCE * lax.sqrt(2 * jnp.abs(plan.predicted) + floor)
     offset, force = (jnp.where(moving, length * part, 0) for part in (plan.probe, plan.force))
+    if problem.matrix_free and problem.gtol is not None:  # Only negative curvature counts.
+        return Probe(offset, force, plan.hidden.flat == 0, own.dtype.type(-1), own.dtype.type(0))
     holds = (plan.proposal.control <= block.least_damping(own)) & (plan.hidden.flat == 0)
     holds &= jnp.all((moving & (own > 0)) | ~model.free)
     return Probe(offset, force, holds, *[own.dtype.type(1)] * 2)
@@ -110,7 +113,11 @@ def advance_probe(plan: Plan, last: Probe, tried: Point, solved: Array) -> tuple
     """Take in the point `tried`, whose gradient solves to `solved`. Say whether to go on."""
     offset, force = last.side * last.scale * last.offset, last.side * last.scale * last.force
     miss = settling.residual(plan, tried) - plan.model.grad - force
-    error = dot(miss, solved + plan.proposal.step - offset)
+    factor = plan.proposal.factor
+    response = (
+        factor.solve(miss) if isinstance(factor, Estimate) else solved + plan.proposal.step - offset
+    )
+    error = dot(miss, response)
     holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(force, offset)) & lax.is_finite(tried.value)
     holds &= jnp.all(
         (jnp.abs(miss) <= 2 * _PROBE_ERROR * plan.model.diagonal * jnp.abs(offset)) | (offset == 0)

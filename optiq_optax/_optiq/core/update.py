@@ -57,7 +57,7 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
         num_steps=state.num_steps + (outcome.counts & ~exhausted).astype(jnp.int32),
         num_grads=state.num_grads + search.num_grads,
     )
-    new = lax.cond(moves, lambda: _move(problem, new, point), lambda: new)
+    new = lax.cond(moves, lambda: move(problem, new, point), lambda: new)
     if not problem.rule.controlled:  # Only the point that was tested can be a success.
         tested = (new.status == Status.CONVERGED) & (new.restart.remaining == 0)
         tested |= (state.stage == Stage.RESTART) & (new.restart.verdict == Status.CONVERGED)
@@ -71,7 +71,8 @@ def apply(problem: Problem, state: State, plan: Plan, search: Search, active: Ar
     return new
 
 
-def _move(problem: Problem, state: State, point: Point) -> State:
+def move(problem: Problem, state: State, point: Point) -> State:
+    """The state at a new point."""
     # An accepted step is an improvement even if rounding says otherwise.
     improves = state.restart.remaining == 0
     if not problem.rule.controlled:

@@ -25,6 +25,7 @@ SMALL = 15
 _CHEAP_BASIS = 64
 # How many products a CPU needs at once to reuse the data that it reads.
 _USEFUL_WIDTH = 64
+_CACHE_BYTES = 2**22
 # The first change of basis resolves curvature down to about eps^1.5, and the second to eps².
 _MAX_PASSES = 3
 # The rounding of the basis itself gives a flat direction a curvature of up to this many eps².
@@ -197,7 +198,7 @@ def _exact(objective: Objective, x: Array, basis: Array, block: Array, rebased: 
         own = objective.own_hessian(x)
         inside = jnp.where(block[:, None] & block[None, :], own, 0)
         return lax.cond(rebased, lambda: matmul(basis.T, matmul(inside, basis)), lambda: own)
-    width, mode = batch_width(objective, _USEFUL_WIDTH), objective.program.mode
+    width, mode = batch_width(objective, _USEFUL_WIDTH, _CACHE_BYTES), objective.program.mode
     if x.size <= min(width, _CHEAP_BASIS) and objective.program.is_plain:
 
         def moved(u: Array) -> Array:

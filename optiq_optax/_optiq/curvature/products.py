@@ -11,17 +11,15 @@ from optiq_optax._optiq.tracing.modes import in_batches
 from optiq_optax._optiq.tracing.objective import Objective
 from optiq_optax._optiq.tracing.squares import Squares
 
-# A batch of products holds one copy of each intermediate per product. The first figure keeps the
-# largest of them in cache. A CPU needs some width to reuse the data it reads, so it may exceed
-# that, but never the second figure.
-_CACHE_BYTES = 2**22
+# A batch of products holds one copy of each intermediate per product. A CPU needs some width to
+# reuse the data it reads, so a batch may exceed its share of the cache, but never this.
 _MEMORY_BYTES = 2**27
 
 
-def batch_width(objective: Objective, useful: int) -> int:
-    """How many Hessian-vector products to take at once."""
+def batch_width(objective: Objective, useful: int, cache_bytes: int) -> int:
+    """How many Hessian-vector products to take at once, for the largest intermediate to fit."""
     each = objective.tangent_bytes
-    return max(1, min(max(_CACHE_BYTES // each, useful), _MEMORY_BYTES // each))
+    return max(1, min(max(cache_bytes // each, useful), _MEMORY_BYTES // each))
 
 
 def products(

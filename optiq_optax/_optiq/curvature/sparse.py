@@ -17,8 +17,8 @@ from optiq_optax._optiq.curvature.sparsity import Sparsity
 from optiq_optax._optiq.tracing.host import host_call
 from optiq_optax._optiq.tracing.objective import Objective
 
-# One cache line of float64 for each gathered row.
-_USEFUL_WIDTH = 8
+# Gathers and scatters are quickest in narrow batches, whose many intermediates all stay in cache.
+_USEFUL_WIDTH, _CACHE_BYTES = 2, 600_000
 # An iterative solve for a damped step leaves this share of the residual. Settling removes it.
 _ROUGH = 0.05
 # Without damping it leaves this share of what a generic vector has along any one direction, so that
@@ -77,7 +77,8 @@ class Sparse(NamedTuple):
                 colour == count, check, (self.sparsity.colours == colour).astype(x.dtype)
             )
 
-        rows = products(objective, x, seed, count + 1, batch_width(objective, _USEFUL_WIDTH))
+        width = batch_width(objective, _USEFUL_WIDTH, _CACHE_BYTES)
+        rows = products(objective, x, seed, count + 1, width)
         entries = take(rows.ravel(), self.sparsity.sources)
         raw = self._replace(packed=self.sparsity.packing.pack(entries))
         eps = objective.program.hessian_eps

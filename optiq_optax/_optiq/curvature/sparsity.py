@@ -15,7 +15,6 @@ from optiq_optax._optiq.curvature.detection.graph import TooDense
 from optiq_optax._optiq.curvature.detection.interpreter import ALWAYS_HELD, dependence
 from optiq_optax._optiq.curvature.iterative import Solver, solver_for
 from optiq_optax._optiq.curvature.packing import Packing, mirrored, packing
-from optiq_optax._optiq.tracing import modes
 from optiq_optax._optiq.tracing.objective import Objective
 
 # Analysed patterns that are kept, so that passing one again compiles nothing.
@@ -103,16 +102,6 @@ def detect(objective: Objective) -> Sparsity:
     return _hessian_pattern(*_described(objective))
 
 
-def jacobian_pattern(
-    objective: Objective, vector: Callable[[Objective, Array], Array]
-) -> scipy.sparse.csr_array:
-    """The pattern of the Jacobian of `vector(objective, x)` in x, with the data as for `detect`.
-
-    The result is kept for the same `vector` and data, so it must not be changed.
-    """
-    return _jacobian_pattern(vector, *_described(objective))
-
-
 def _described(objective: Objective) -> tuple[Any, tuple[Any, ...]]:
     """The structure of `objective`, and the shape or the value of each leaf."""
 
@@ -161,20 +150,6 @@ def _hessian_pattern(treedef: Any, leaves: tuple[Any, ...]) -> Sparsity:
         raise _too_dense(n)
     rows, columns = found.nonzero()
     return analyse(rows, columns, n)
-
-
-@functools.lru_cache(_PATTERNS_KEPT)
-def _jacobian_pattern(
-    vector: Callable[[Objective, Array], Array], treedef: Any, leaves: tuple[Any, ...]
-) -> scipy.sparse.csr_array:
-    def product(objective: Objective, x: Array, direction: Array) -> Array:
-        function = functools.partial(vector, objective)
-        if modes.has_forward(function, x):
-            return jax.jvp(function, (x,), (direction,))[1]
-        value, pull_back = jax.vjp(function, x)
-        return jax.vjp(pull_back, value)[1]((direction,))[0]
-
-    return _pattern(product, treedef, leaves).sorted_indices()
 
 
 def _pattern(

@@ -27,7 +27,13 @@ _UNLIMITED = integer(2**31 - 1)
 
 def solve(problem: Problem, x0: chex.ArrayTree) -> Result:
     """Solve to the end."""
-    return (_solve_traced if _is_traced(problem, x0) else _solve_in_parts)(problem, x0)
+    whole = _is_traced(problem, x0) or any(map(_is_split, jax.tree.leaves(x0)))
+    return (_solve_traced if whole else _solve_in_parts)(problem, x0)
+
+
+def _is_split(leaf: Any) -> bool:
+    """Whether it is sharded over devices, and so must not pass through the host."""
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_replicated
 
 
 def _is_traced(*inputs: Any) -> bool:
@@ -68,15 +74,23 @@ def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
             return problem.layout.treedef.unflatten([flat])
         return jax.device_put(problem.layout.unravel(np.asarray(flat)))
 
+    outputs = outputs or _final_outputs(problem, state)
     sides = jax.device_put(uncertainty.at_bound(problem.box, state.best.x, np))
     return _pack(problem, state, state.best, outputs, sides, unravel)
 
 
 @functools.partial(compiled, donate_argnums=1)
-def _part(problem: Problem, state: State, trips: Array) -> tuple[State, "_Outputs", Any]:
+def _part(problem: Problem, state: State, trips: Array) -> tuple[State, Any, Any]:
     state = loop.run(problem, state, trips)
     flags = loop.unfinished(state), loop.needs_survey(state)
+    if isinstance(problem.objective, Squares):  # Its outputs cost as much as a step.
+        return state, None, flags
     return state, _outputs(problem, state, state.best.x, state.curvature.entries), flags
+
+
+@compiled
+def _final_outputs(problem: Problem, state: State) -> "_Outputs":
+    return _outputs(problem, state, state.best.x, state.curvature.entries)
 
 
 @compiled

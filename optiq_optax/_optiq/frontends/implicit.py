@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from optiq_optax._optiq.arrays import YES, dot, generic_vector, matvec
+from optiq_optax._optiq.arrays import NO, YES, dot, generic_vector, matvec
 from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
@@ -69,7 +69,9 @@ def _tangent(
 
     # The free variables do not change f to first order, whatever they do.
     (value, forcing), multiply = _linearise(objective_of, data, x, data_change, carried)
-    free, factor, unique = _inverse_hessian(*lax.stop_gradient((problem, state)))
+    # A matrix-free factor holds traced values, so it cannot leave a compiled function.
+    invert = _inverse_hessian if problem.matrix_free else _compiled_inverse_hessian
+    free, factor, unique = invert(*lax.stop_gradient((problem, state)))
     response = lax.custom_linear_solve(
         lambda move: jnp.where(free, multiply(jnp.where(free, move, 0)), move),
         jnp.where(free, -forcing, 0),
@@ -148,7 +150,6 @@ def _held(problem: Problem, state: State) -> Array:
     return bounds.held(problem.box, state.best.x, state.best.grad)
 
 
-@compiled
 def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Factor, Array]:
     """The variables that respond, the factor of their block, and whether that block is regular."""
     point, curvature, objective = state.best, state.curvature, problem.objective
@@ -157,6 +158,8 @@ def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Factor, Arr
         curvature = curvature.evaluate(objective, point.x, YES, state.soft)[0]
     elif problem.slow_fall:  # Nor can it do with JᵀJ.
         curvature = curvature.evaluate(objective, point.x, ~state.memory.exact, state.soft)[0]
+    elif problem.matrix_free:
+        curvature = curvature.evaluate(objective, point.x, NO, NO)[0]
     model, noise = rounding.build(problem, point, curvature, state.memory.start)
     # A variable that f does not use has no gradient elsewhere either. It stays where it is.
     idle = curvature.magnitude(jnp.ones_like(point.x)) == 0
@@ -174,3 +177,6 @@ def _inverse_hessian(problem: Problem, state: State) -> tuple[Array, Factor, Arr
     if isinstance(curvature, Wide):  # JᵀJ is the Hessian only where the residuals vanish.
         unique &= point.value <= rounding.LEVEL * noise.value
     return free, factor, unique
+
+
+_compiled_inverse_hessian = compiled(_inverse_hessian)

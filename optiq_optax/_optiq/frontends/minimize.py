@@ -14,29 +14,22 @@ from jax import Array
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
-from optiq_optax._optiq.curvature.dense import DenseForm
-from optiq_optax._optiq.curvature.protocol import Form
-from optiq_optax._optiq.curvature.sparse import SparseForm
-from optiq_optax._optiq.curvature.sparsity import Sparsity, as_sparsity, detect
-from optiq_optax._optiq.curvature.wide import WideForm
-from optiq_optax._optiq.frontends import driver, inputs
+from optiq_optax._optiq.curvature.sparsity import Sparsity, detect
+from optiq_optax._optiq.frontends import driver, forms, inputs
 from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.rules.block import BLOCK, BLOCK_FOR_SQUARES
 from optiq_optax._optiq.rules.published import PUBLISHED
-from optiq_optax._optiq.rules.rule import MANY
 from optiq_optax._optiq.rules.sequential import SEQUENTIAL
 from optiq_optax._optiq.tracing import devices
-from optiq_optax._optiq.tracing.objective import Layout, Objective, trace
-from optiq_optax._optiq.tracing.squares import Residuals, Squares, trace_squares
+from optiq_optax._optiq.tracing.objective import Layout, trace
+from optiq_optax._optiq.tracing.squares import Residuals, trace_squares
 
 Method = Literal["auto", "sequential", "block", "published"]
-Hessian = Literal["auto", "dense"] | Callable[..., Any]
+Hessian = Literal["auto", "dense", "matrix_free"] | Callable[..., Any]
 
 _RULES = {"auto": BLOCK, "sequential": SEQUENTIAL, "block": BLOCK, "published": PUBLISHED}
 MAX_HESSIAN_BYTES = 2**29
-# Fletcher and Xu take the residuals to be large if a step removes less than this share of f.
-_SLOW_FALL = 0.2
 
 
 class OptiQState(NamedTuple):
@@ -106,13 +99,15 @@ class OptiQ:
                 "method='sequential' needs a dense Hessian. With sparsity, use 'block'."
             )
         named = self.hessian if isinstance(self.hessian, str) else None
-        if named not in ("auto", "dense") and not callable(self.hessian):
+        if named not in ("auto", "dense", "matrix_free") and not callable(self.hessian):
             raise ValueError(
-                "hessian must be 'auto', 'dense' or a function hessian(x, *args), not "
-                f"{self.hessian!r}."
+                "hessian must be 'auto', 'dense', 'matrix_free' or a function hessian(x, *args), "
+                f"not {self.hessian!r}."
             )
-        if named == "dense" and self.sparsity is not None:
-            raise ValueError("hessian='dense' contradicts sparsity. Pass one of them.")
+        if named in ("dense", "matrix_free") and self.sparsity is not None:
+            raise ValueError(f"hessian={named!r} contradicts sparsity. Pass one of them.")
+        if named == "matrix_free" and _RULES[self.method] is not BLOCK:
+            raise ValueError(f"method={self.method!r} needs a matrix. Use 'block'.")
         if self.history not in (False, True, "full"):
             raise ValueError(f"history must be False, True or 'full', not {self.history!r}.")
         if self.gtol is not None:
@@ -174,7 +169,7 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
     x = devices.vary(x, devices.varying((box, solver.gtol, solver.max_steps)))
     tracer: Any = trace_squares if isinstance(fun, Residuals) else trace
     objective = tracer(fun, x, inputs.as_args(args), solver.has_aux, own)
-    form = _form(solver, objective)
+    form = forms.choose(solver, objective)
     if objective.program.mode.second == "differences":
         objective = dataclasses.replace(objective, box=box)
     history, rule = None, _RULES[solver.method]
@@ -191,34 +186,8 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
         rule=BLOCK_FOR_SQUARES if rule is BLOCK and isinstance(fun, Residuals) else rule,
         history=history,
         progress=solver.progress,
-        slow_fall=_slow_fall(objective, form),
+        slow_fall=forms.slow_fall(objective, form),
     )
-
-
-def _form(solver: OptiQ, objective: Objective) -> Form:
-    n, itemsize = objective.program.layout.size, objective.program.layout.dtype.itemsize
-    m = objective.num_residuals if isinstance(objective, Squares) else n
-    wide = m < n and n > MANY and solver.hessian == "auto" and solver.method != "sequential"
-    name, needed = (f"Jacobian of {m:,} residuals and", m * n) if wide else ("Hessian of", n * n)
-    dense = solver.sparsity is None or callable(solver.hessian)
-    if dense and needed * itemsize > solver.max_hessian_bytes:
-        raise ValueError(
-            f"A dense {name} {n:,} variables takes {needed * itemsize / 2**30:.3g} GiB, "
-            f"above the limit of {solver.max_hessian_bytes / 2**30:.3g} GiB. Pass sparsity if "
-            "it is sparse, or raise max_hessian_bytes."
-        )
-    if solver.sparsity is not None:
-        derived = dataclasses.replace(objective, hessian_data=None)
-        return SparseForm(as_sparsity(solver.sparsity, derived))
-    return WideForm(m) if wide else DenseForm()
-
-
-def _slow_fall(objective: Objective, form: Form) -> float:
-    """`Problem.slow_fall`. A large dense Hessian costs so many steps on JᵀJ that it must wait."""
-    if not isinstance(objective, Squares) or isinstance(form, WideForm):
-        return 0.0
-    size = objective.program.layout.size if isinstance(form, DenseForm) else 1
-    return _SLOW_FALL * min(1, MANY / size) ** 2
 
 
 def minimize(
@@ -258,15 +227,18 @@ def minimize(
         bounds: `(lower, upper)`, each a scalar or a pytree like `x0`; a list or dict of
             `(min, max)` pairs; or SciPy's `Bounds`. An infinity, `None` or a missing key is no
             bound. `fun` is never called outside them.
-        hessian: `"auto"` and `"dense"` differentiate `fun` twice, or take differences of its
-            gradient if JAX cannot. Or a JAX function `hessian(x, *args)` that returns the matrix
-            in `ravel_pytree` order, or the blocks that `jax.hessian` would.
+        hessian: `"dense"` differentiates `fun` twice, or takes differences of its gradient if JAX
+            cannot. `"matrix_free"` takes only products with that matrix. `"auto"` is dense up to
+            2,048 variables, and beyond that if a step would take a second or so. Or a JAX
+            function `hessian(x, *args)` that returns the matrix in `ravel_pytree` order, or the
+            blocks that `jax.hessian` would.
         sparsity: The Hessian's pattern: a SciPy or BCOO matrix, the result of `hessian_sparsity`,
             or `"auto"`. Needs the `sparse` extra.
         has_aux: Whether `fun` returns `(value, aux)`.
         history: `True` records each step; `"full"` adds the iterates and quiescent sets.
         progress: Whether to draw a progress bar on standard error.
-        max_hessian_bytes: A larger dense Hessian is refused. A solve holds several copies.
+        max_hessian_bytes: A larger dense Hessian is refused, or under `"auto"` not formed. A solve
+            holds several copies.
 
     Returns:
         A `Result`. Check its `success`, or call its `raise_if_failed`.

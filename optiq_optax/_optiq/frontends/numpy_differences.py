@@ -144,3 +144,15 @@ class FromGradients:
         else:
             matrix = np.array(list(rows))
         return (matrix + matrix.T) / 2
+
+    def product(self, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        """The Hessian times `vector`, from the two ends of a move that is centred where it can be."""
+        lower, upper = self.slopes.lower, self.slopes.upper
+        room = np.minimum(self.slopes.first_step * np.maximum(np.abs(x), 1), upper - lower)
+        share = np.max(np.abs(vector) / np.where(room > 0, room, np.inf))
+        if not share > 0:
+            return np.zeros_like(x)
+        half = np.where(room > 0, vector / share / 2, 0)
+        centre = np.clip(x, lower + np.abs(half), upper - np.abs(half))
+        ahead, behind = (self.jac(np.clip(centre + move, lower, upper)) for move in (half, -half))
+        return share * (ahead - behind)

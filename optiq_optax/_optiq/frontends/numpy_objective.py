@@ -86,6 +86,9 @@ class Functions:
     def product(self, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
         return self.hessian(x) @ vector
 
+    def difference(self, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        return self._from_gradients.product(x, vector)
+
 
 def _on_host(method: Callable[..., np.ndarray], rank: int) -> Callable[..., Array]:
     """`method` as a JAX function of `(x, handle, *others)`, whose result has so many axes."""
@@ -118,11 +121,12 @@ _value, _grad = _on_host(Functions.value, 0), _on_host(Functions.grad, 1)
 _dense = _on_host(Functions.dense_hessian, 2)
 dense = with_derivatives(_value, _grad, lambda x, handle, move: _dense(x, handle) @ move)
 by_products = with_derivatives(_value, _grad, _on_host(Functions.product, 1))
+by_differences = with_derivatives(_value, _grad, _on_host(Functions.difference, 1))
 
 
 @contextlib.contextmanager
 def opened(functions: Functions) -> Iterator[np.ndarray]:
-    """The handle for `dense` and `by_products`. Leaving raises whatever the functions raised."""
+    """The handle for the three above. Leaving raises whatever the functions raised."""
     handle = next(_HANDLES)
     _OPEN[handle] = functions
     try:

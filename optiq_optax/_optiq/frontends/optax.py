@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,7 @@ def optiq(
     method: Method = "auto",
     gtol: float | None = None,
     bounds: Any = None,
+    hessian: Literal["auto", "dense", "matrix_free"] = "auto",
     sparsity: Any = None,
     has_aux: bool = False,
     max_steps_per_update: int = 100,
@@ -68,7 +69,8 @@ def optiq(
     adds one, or a later one keeps the parameters from the minimum, the status is `BAD_CHAIN`.
 
     Args:
-        method: As in `minimize`, like `gtol`, `bounds`, `sparsity` and `max_hessian_bytes`.
+        method: As in `minimize`, like `gtol`, `bounds`, `hessian`, `sparsity` and
+            `max_hessian_bytes`.
         has_aux: Whether `value_fn` returns `(value, aux)`. The update ignores `aux`.
         max_steps_per_update: How many steps one update may try before it returns zero.
 
@@ -98,6 +100,7 @@ def optiq(
         gtol=gtol,
         max_steps=max_steps_per_update,
         bounds=list(bounds) if isinstance(bounds, Iterator) else bounds,
+        hessian=hessian,
         sparsity=sparsity,
         has_aux=has_aux,
         max_hessian_bytes=max_hessian_bytes,

@@ -24,12 +24,12 @@ class Result(NamedTuple):
         aux: The objective's second output at `x`, with `has_aux=True`.
         status: A `Status` code.
         num_steps: Steps tried, rejected ones included.
-        num_hessians: Hessians evaluated.
+        num_hessians: Hessians evaluated, or Hessian-vector products if the solve was matrix-free.
         num_grads: Evaluations of the value and gradient, the stopping test's included.
         quiescent: The final quiescent set, with the structure of `x0`.
         hessian: The Hessian at `x`, in `ravel_pytree` order. A `BCOO` matrix with `sparsity`.
             From `least_squares` it is JᵀJ if the residuals vanish, may be so if the solve failed,
-            and is `None` if the solve was in the residuals' space.
+            and is `None` if the solve was in the residuals' space. It is `None` if matrix-free.
         history: A `History`, if one was asked for.
         at_bound: -1 on the lower bound, 1 on the upper, and else 0, with the structure of `x0`.
         residuals: Those of `least_squares` at `x`.

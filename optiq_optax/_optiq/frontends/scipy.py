@@ -15,7 +15,7 @@ import scipy.sparse.linalg
 
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
-from optiq_optax._optiq.frontends import driver, numpy_objective
+from optiq_optax._optiq.frontends import driver, forms, numpy_objective
 from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.minimize import OptiQ, problem_for
 from optiq_optax._optiq.frontends.numpy_objective import Functions
@@ -25,7 +25,7 @@ from optiq_optax._optiq.tracing.objective import Layout, trace
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
-_SETTINGS = ("method", "sparsity", "max_hessian_bytes")
+_SETTINGS = ("method", "hessian", "sparsity", "max_hessian_bytes")
 _SCHEMES = (None, "2-point", "3-point", "cs")
 _STOPPED = {"status": 99, "success": False, "message": "`callback` raised `StopIteration`."}
 
@@ -52,12 +52,13 @@ def scipy_method(
     Derivatives that are not given come from JAX if it can trace `fun`, and otherwise from finite
     differences. A sparse `hess` is factored as such. `tol`, or the option `gtol`, is the `gtol` of
     `minimize`, and the option `maxiter` is its `max_steps`. `disp` shows progress. `method`,
-    `sparsity` and `max_hessian_bytes` are options too.
+    `hessian`, `sparsity` and `max_hessian_bytes` are options too.
 
     Returns:
         An `OptimizeResult`. Its `status` is a `Status` code, or 99 if `callback` stopped the
         solve. `hess_inv` inverts `hess` in the variables that no bound holds, and is 0 in the
-        others. It is a `LinearOperator` if `hess` is sparse.
+        others. It is a `LinearOperator` if `hess` is sparse. Both are `None` if the solve was
+        matrix-free.
 
     Examples:
         >>> import scipy.optimize as so
@@ -107,7 +108,7 @@ def scipy_method(
     x, grad, matrix = np.array(result.x), np.array(result.grad), result.hessian
     if isinstance(matrix, np.ndarray):
         matrix = matrix.copy()
-    else:
+    elif matrix is not None:
         matrix = scipy.sparse.csr_array((matrix.data, tuple(matrix.indices.T)), matrix.shape)
     held = ((x == lower) & (grad > 0)) | ((x == upper) & (grad < 0)) | (lower == upper)
     calls = functions.calls if objective is None else {}
@@ -117,7 +118,7 @@ def scipy_method(
         fun=float(result.value),
         jac=grad,
         hess=matrix,
-        hess_inv=_inverse(matrix, ~held),
+        hess_inv=None if matrix is None else _inverse(matrix, ~held),
         nit=int(result.num_steps),
         nfev=calls.get("fun", int(result.num_grads)),
         njev=calls.get("jac", int(result.num_grads)),
@@ -199,7 +200,14 @@ def _solve_on_host(
     )
     if follows:
         solver = dataclasses.replace(solver, sparsity=functions.pattern)
+    elif solver.sparsity is None and solver.hessian == "auto" and x.size > forms.ALWAYS_DENSE:
+        matrix = "hess" in functions.given and isinstance(functions.hessian(x), np.ndarray)
+        if solver.method in ("auto", "block"):
+            solver = dataclasses.replace(solver, hessian="dense" if matrix else "matrix_free")
     objective = numpy_objective.dense if solver.sparsity is None else numpy_objective.by_products
+    if solver.hessian == "matrix_free":
+        given = functions.given.keys() & {"hess", "hessp"}
+        objective = numpy_objective.by_products if given else numpy_objective.by_differences
     steps: Any = 0
     while True:
         with numpy_objective.opened(functions) as handle:

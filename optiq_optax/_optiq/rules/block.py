@@ -27,6 +27,11 @@ _FIRST_CROSSINGS = 100.0
 _ASYMMETRY = 1e-6
 
 
+def settled(model: Model, rates: Array, damping: Array) -> Array:
+    """The quiescent set for the time step 1 / damping."""
+    return model.free & (rates > _SETTLES * damping)
+
+
 def implicit_step(model: Model, inertia: Array, rates: Array, damping: Array) -> Proposal:
     """One step of inertia·dx/dt = -g over the time 1 / damping, implicit where `rates` are fast.
 
@@ -34,15 +39,13 @@ def implicit_step(model: Model, inertia: Array, rates: Array, damping: Array) ->
     """
     eps = float(jnp.finfo(damping.dtype).eps)
 
-    def settled(damping: Array) -> Array:
-        return model.free & (rates > _SETTLES * damping)
-
     def retry(carry: tuple[Array, Array, Factor]) -> tuple[Array, Array, Factor]:
         count, damping, _ = carry
         # Growth speeds up, since damping at rounding level can be many decades short.
         raised = jnp.maximum(damping * jnp.where((count < 3) | (damping > 1e-3), 4, 32), eps**1.5)
         damping = lax.select(count > 0, raised, damping)
-        return count + 1, damping, model.curvature.factor(settled(damping), damping * inertia)
+        block = settled(model, rates, damping)
+        return count + 1, damping, model.curvature.factor(block, damping * inertia)
 
     wanted = jnp.any(model.free)
     tries, damping, factor = lax.while_loop(
@@ -54,7 +57,7 @@ def implicit_step(model: Model, inertia: Array, rates: Array, damping: Array) ->
     size = share * lax.sqrt(dot(model.grad, model.grad / model.weights))
     grad = model.grad + size * generic_vector(model.grad) * lax.sqrt(model.weights)
 
-    quiescent = settled(damping)
+    quiescent = settled(model, rates, damping)
     flow = jnp.where(quiescent | ~model.free, 0, -grad / (damping * inertia))
     step = flow - factor.solve(grad + model.curvature.multiply(flow))
     return Proposal(step, quiescent, factor, 1 / damping, damping)

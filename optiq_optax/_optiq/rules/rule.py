@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from optiq_optax._optiq.arrays import dot
+from optiq_optax._optiq.arrays import dot, integer
 from optiq_optax._optiq.curvature.protocol import Curvature, Factor
 
 # The control before the first step, and after a restart: the rule picks its own.
@@ -51,6 +51,7 @@ class Proposal(NamedTuple):
         factor: Their block of the Hessian, for settling.
         time_step: How long the step follows the gradient flow.
         control: The trust radius or damping that was used.
+        products: How many Hessian-vector products it took, if H is matrix-free.
     """
 
     step: Array
@@ -58,6 +59,7 @@ class Proposal(NamedTuple):
     factor: Factor
     time_step: Array
     control: Array
+    products: Array = integer(0)
 
 
 class Rule(NamedTuple):

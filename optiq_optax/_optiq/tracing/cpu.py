@@ -1,8 +1,9 @@
 """How a solve is laid out for XLA's CPU backend. Other backends run it as it is traced."""
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -28,7 +29,7 @@ _KERNEL_PRIMITIVES = """
     reduce_or reduce_prod reduce_sum rem reshape rev rsqrt scan select_n sign sin sinh slice split
     sqrt square squeeze stack stop_gradient sub tan tanh transpose unstack while
 """.split()  # noqa: SIM905
-_in_kernel = contextvars.ContextVar("in_kernel", default=False)
+_allowed = contextvars.ContextVar("allowed", default=True)
 
 
 def arrange(solve: Callable[..., Output], program: Program, *args: Any) -> Output:
@@ -46,6 +47,16 @@ def arrange(solve: Callable[..., Output], program: Program, *args: Any) -> Outpu
     return jax.custom_batching.sequential_vmap(lambda args: solve(*args))(args)
 
 
+@contextlib.contextmanager
+def kernels(allowed: bool) -> Iterator[None]:
+    """Unless they are `allowed`, `kernel` only calls its function in this context."""
+    token = _allowed.set(allowed and _allowed.get())
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
 def kernel(function: Callable[..., Output], *args: Any) -> Output:
     """`function(*args)`, compiled as one kernel if it can be.
 
@@ -54,14 +65,11 @@ def kernel(function: Callable[..., Output], *args: Any) -> Output:
     """
     # With several devices the data may be sharded, and a kernel cannot hold a collective.
     alone = jax.default_backend() == "cpu" and jax.device_count() == 1
-    if not alone or jaxlib.__version__ not in TESTED_JAXLIBS or _in_kernel.get():
+    if not alone or jaxlib.__version__ not in TESTED_JAXLIBS or not _allowed.get():
         return function(*args)
 
-    token = _in_kernel.set(True)
-    try:
+    with kernels(False):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    finally:
-        _in_kernel.reset(token)
     leaves = jax.tree.leaves(args)
     outputs = (_as_kernel if _fits(closed.jaxpr) else core.jaxpr_as_fun)(closed)(*leaves)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

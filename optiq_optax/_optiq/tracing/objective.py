@@ -103,6 +103,11 @@ class Program:
         """Whether it has a loop whose length depends on the values."""
         return _has_while(self.jaxpr)
 
+    @property
+    def operations(self) -> float:
+        """About how many multiplications one evaluation takes."""
+        return _operations(self.jaxpr)
+
     @functools.cached_property
     def tangent_bytes(self) -> int:
         """About how much memory one Hessian-vector product works in."""
@@ -118,6 +123,17 @@ def _has_while(jaxpr: core.Jaxpr) -> bool:
         or any(map(_has_while, core.jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
+
+
+def _operations(jaxpr: core.Jaxpr) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        sizes = [getattr(var.aval, "size", 0) for var in (*equation.invars, *equation.outvars)]
+        is_product = equation.primitive.name in ("dot_general", "conv_general_dilated")
+        total += math.prod(sizes) ** 0.5 if is_product else max(sizes, default=0)
+        inner = sum(map(_operations, core.jaxprs_in_params(equation.params)))
+        total += inner * equation.params.get("length", 1)
+    return total
 
 
 def largest_dependent(jaxpr: core.Jaxpr, variables: Sequence[core.Var]) -> int:

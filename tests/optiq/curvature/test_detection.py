@@ -13,8 +13,6 @@ from jax.experimental.sparse import BCOO, BCSR
 from numpy.testing import assert_array_equal
 
 import optiq_optax as oq
-from optiq_optax._optiq.curvature.sparsity import jacobian_pattern
-from optiq_optax._optiq.tracing.objective import trace
 
 pytestmark = pytest.mark.usefixtures("x64")
 N = 24
@@ -215,15 +213,6 @@ def test_no_entry_is_missed_in_a_random_composition(seed):
     names = list(np.random.default_rng(seed).choice(choices, 3))
     fun = lambda x: energy(*names[:2])(x) + energy(*names[:0:-1])(x)
     assert not np.any(hessian_seen(fun, names) & ~detected(fun)), names
-
-
-@pytest.mark.parametrize("name", ["gather", "matrix", "custom_vjp", "counted while"])
-def test_jacobian_pattern(name):
-    vector = lambda x: EXACT[name](x)[:-3]
-    objective = trace(lambda x: (x[0], vector(x)), jnp.zeros(N), (), True)
-    found = jacobian_pattern(objective, lambda objective, x: objective.aux(x))
-    derivative = jax.jacfwd if "while" in name else jax.jacrev
-    assert_array_equal(found.toarray(), seen(derivative(vector)))
 
 
 def test_two_calls_of_one_cached_function_share_nothing():
