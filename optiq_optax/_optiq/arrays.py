@@ -83,7 +83,7 @@ def generic_vector(like: Array) -> Any:
 
 
 def scrambled(like: Array, salt: Any) -> Array:
-    """The same from a hash of each index and `salt`. Unlike `jax.random`, it fuses into its user."""
+    """The same from a hash of each index and `salt`. Unlike `jax.random`, it fuses."""
     bits = lax.iota(np.uint32, like.size) + jnp.asarray(salt, np.uint32) * np.uint32(0x9E3779B9)
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):  # The finaliser of MurmurHash3.
         bits = (bits ^ (bits >> shift)) * np.uint32(factor)

@@ -1,8 +1,8 @@
 """What the loop does differently when H is only an operator, and each solve is an iteration.
 
-A step is `block`'s, solved roughly by conjugate gradients, and `limited_memory` settles it. Only the
-last digits and the verdict pay for close solves.
-The manual's page on large problems states these rules.
+A step is `block`'s, solved roughly by conjugate gradients, and `limited_memory` settles it. Only
+the last digits and the verdict pay for close solves. The manual's page on large problems states
+these rules.
 """
 
 from typing import Any, NamedTuple
@@ -130,11 +130,8 @@ def least_curvature(
         share = jnp.maximum((state.num_hessians + state.num_grads) // _CHECK_SHARE, _LEAST_CHECK)
         limit = jnp.where(hurried, jnp.minimum(limit, share), limit)
     system = model.curvature.system(model.free, shift * model.weights, model.weights)
-    size = model.x.size
-    last, solved = conjugate.solve(
-        *system, push, _FINE / size**0.5, limit, None, 1 / (level * size)
-    )
+    last, solved = conjugate.solve(*system, push, _FINE / push.size**0.5, limit, floor=level)
     concave = last.curvature <= 0
     softest = lax.select(concave, last.direction, last.solution)
-    doubtful = concave if problem.gtol is not None else ~solved
+    doubtful = concave if problem.gtol is not None else ~solved | (last.soft > 0)
     return softest, dot(push, last.solution), doubtful & (limit > 0), last.count

@@ -40,7 +40,7 @@ class _Inverse(NamedTuple):
     scale: Array
 
     def learn(self, slot: Array, move: Array, change: Array) -> tuple["_Inverse", Array]:
-        """Put a pair in place of the oldest. Say whether its curvature is positive, so it counts."""
+        """Put a pair in place of the oldest. It counts only if its curvature is positive."""
         pairs = lax.dynamic_update_index_in_dim(self.pairs, move, slot, 0)
         pairs = lax.dynamic_update_index_in_dim(pairs, change, _PAIRS + slot, 0)
         moves, changes = matvec(pairs, change).reshape(2, -1)
@@ -68,7 +68,7 @@ class _Inverse(NamedTuple):
 
 
 class _Moves(NamedTuple):
-    """`slope` is the gradient in scaled variables, and `length` the share of a whole move to try."""
+    """`slope` is the gradient in scaled variables, and `length` the share of a move to try."""
 
     point: Point
     slope: Array
@@ -87,9 +87,12 @@ def settle(problem: Problem, old: State, plan: Plan, state: State) -> State:
     stepped = (old.stage == Stage.STEP) & (state.stage == Stage.STEP) & state.moved
     stepped &= (state.status == Status.RUNNING) & (state.num_steps > old.num_steps)
     limit = jnp.minimum(_FIRST_MOVES * 3 ** jnp.minimum(old.num_steps, 8), _MOST_MOVES)
-    point, count = _descend(problem, plan, state.point, jnp.where(stepped, limit, 0))
-    state = state._replace(num_grads=state.num_grads + count)
-    return lax.cond(count > 0, lambda: update.move(problem, state, point), lambda: state)
+
+    def settled() -> State:
+        point, count = _descend(problem, plan, state.point, limit)
+        return update.move(problem, state._replace(num_grads=state.num_grads + count), point)
+
+    return lax.cond(stepped, settled, lambda: state)
 
 
 def _descend(problem: Problem, plan: Plan, point: Point, limit: Array) -> tuple[Point, Array]:

@@ -8,6 +8,10 @@ from jax import Array, lax
 
 from optiq_optax._optiq.arrays import integer, long_dot
 
+# A singular system may never converge, but negative curvature may still lie ahead. So the iteration
+# goes on for this many times as long as it took to meet a flat direction.
+_PATIENCE = 4
+
 
 class Iterate(NamedTuple):
     """The state of the iteration for A s = b.
@@ -18,6 +22,7 @@ class Iterate(NamedTuple):
         square: The squared length of the residual, by the preconditioner.
         curvature: That of A along the last direction.
         count: The number of products.
+        soft: The count at which a direction's curvature was first below the `floor`, or else 0.
     """
 
     solution: Array
@@ -26,6 +31,7 @@ class Iterate(NamedTuple):
     square: Array
     curvature: Array
     count: Array
+    soft: Array
 
 
 def solve(
@@ -35,7 +41,7 @@ def solve(
     tolerance: Any,
     limit: Any,
     outside: Array | None = None,
-    largest: Any = jnp.inf,
+    floor: float = 0.0,
 ) -> tuple[Iterate, Array]:
     """The last iterate, and whether its residual is within `tolerance` times the first.
 
@@ -44,8 +50,7 @@ def solve(
         inverse: The inverse of a diagonal preconditioner. It is 0 outside the block to solve for.
         limit: The most products to take.
         outside: The solution outside the block.
-        largest: It stops once b·s is so many times the squared length of b, which shows a
-            curvature below the inverse of that.
+        floor: A curvature below this, relative to the preconditioner, could be rounding.
     """
     # In this unit no square overflows or vanishes.
     unit = jnp.max(jnp.abs(rhs) * lax.sqrt(inverse))
@@ -61,13 +66,12 @@ def solve(
         return (last.square > tolerance**2 * first) | (given & (last.count == 0))
 
     def going(carry: tuple[Iterate, Array]) -> Array:
-        last, energy = carry
-        return (
-            open_(last) & (last.curvature > 0) & (last.count < limit) & ~(energy > largest * first)
-        )
+        last = carry[0]
+        patient = (last.soft == 0) | (last.count < _PATIENCE * last.soft)
+        return open_(last) & (last.curvature > 0) & (last.count < limit) & patient
 
     def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
-        (solution, residual, direction, square, _, count), energy = carry
+        (solution, residual, direction, square, _, count, soft), span = carry
         product, forced = multiply(direction), given & (count == 0)
         curvature = jnp.where(forced, 1, long_dot(direction, product))
         length = jnp.where(forced, 1, jnp.where(curvature > 0, square / curvature, 0))
@@ -77,14 +81,13 @@ def solve(
         turned = (
             jnp.where(curvature > 0, scaled, 0) + jnp.where(forced, 0, new / square) * direction
         )
-        iterate = Iterate(
-            solution + length * direction, residual, turned, new, curvature, count + 1
-        )
-        return iterate, energy + length * square
+        soft = jnp.where((soft == 0) & (curvature < floor * span), count + 1, soft)
+        solution += length * direction
+        iterate = Iterate(solution, residual, turned, new, curvature, count + 1, soft)
+        return iterate, new + (new / square) ** 2 * span  # The squared length of `turned`.
 
-    start = Iterate(
-        jnp.zeros_like(rhs), residual, direction, first, jnp.ones_like(first), integer(0)
-    )
-    last = lax.while_loop(going, advance, (start, jnp.zeros_like(first)))[0]
+    zeros, none = jnp.zeros_like(rhs), integer(0)
+    start = Iterate(zeros, residual, direction, first, jnp.ones_like(first), none, none)
+    last = lax.while_loop(going, advance, (start, first))[0]
     solved = ~open_(last) & (last.curvature > 0)
     return last._replace(solution=unit * last.solution, residual=unit * last.residual), solved
