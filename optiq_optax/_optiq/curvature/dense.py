@@ -209,7 +209,7 @@ def _exact(objective: Objective, x: Array, basis: Array, block: Array, rebased: 
     def seed(k: Array) -> Array:
         return jnp.where(rebased, basis[:, k], (jnp.arange(x.size) == k).astype(x.dtype))
 
-    matrix = in_basis(basis, block, rebased, products(objective, x, seed, x.size, width))
+    matrix = in_basis(basis, block, rebased, products(objective, x, seed, x.size, width, ~rebased))
     if mode.second == "forward":
         return matrix
     # Differences, and the adjoint of an adjoint, are only as symmetric as they are accurate. Their

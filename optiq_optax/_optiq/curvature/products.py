@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optiq_optax._optiq.tracing import columns
 from optiq_optax._optiq.tracing.modes import in_batches
 from optiq_optax._optiq.tracing.objective import Objective
 from optiq_optax._optiq.tracing.squares import Squares
@@ -23,14 +24,24 @@ def batch_width(objective: Objective, useful: int, cache_bytes: int) -> int:
 
 
 def products(
-    objective: Objective, x: Array, seed: Callable[[Array], Array], count: int, width: int
+    objective: Objective,
+    x: Array,
+    seed: Callable[[Array], Array],
+    count: int,
+    width: int,
+    units: Array | None = None,
 ) -> Array:
-    """Row k is the Hessian times `seed(k)`, computed at most `width` rows at a time."""
+    """Row k is the Hessian times `seed(k)`, computed at most `width` rows at a time.
+
+    `units` says whether the seeds are unit vectors.
+    """
 
     def hessian(objective: Objective) -> Array:
         product = objective.hessian_product(x)
         if objective.program.mode.second == "differences" and objective.hessian_data is None:
             return lax.map(lambda k: product(seed(k)), jnp.arange(count))  # Each has its own loop.
+        if units is not None and objective.program.is_plain:
+            product = columns.reading(product, x, units)
         return _batched(product, seed, count, width)
 
     return exact_or(objective, hessian, lambda f: _batched(f.gram_product(x), seed, count, width))

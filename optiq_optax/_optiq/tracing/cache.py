@@ -90,7 +90,11 @@ def _jitted(program: Any, function: Callable[..., Any], options: dict[str, Any])
         @functools.wraps(function)
         def fresh(*args: Any) -> Any:
             # The user's rules of promotion were applied when f was traced.
-            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            with (
+                jax.numpy_dtype_promotion("standard"),
+                jax.numpy_rank_promotion("allow"),
+                devices.mesh_of(args),
+            ):
                 return function(*args)
 
         functions[function] = jax.jit(fresh, **options)

@@ -1,9 +1,11 @@
-"""Solves inside `jax.shard_map`, where each device may have a problem of its own.
+"""Arrays whose types name mesh axes.
 
-There the type of an array names the mesh axes along which it varies. The branches of a `cond`,
-and the two ends of a loop, must agree on them, and the solver's constants vary along none.
+The branches of a `cond`, and the two ends of a loop, must agree on those, and the solver's constants
+name none. They are the explicit axes that an array is split along, or inside `jax.shard_map`, where
+each device may have a problem of its own, the axes along which it varies.
 """
 
+import contextlib
 import contextvars
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,33 @@ import jax
 from jax import lax
 
 _erased = contextvars.ContextVar("erased", default=False)
+
+
+def mesh_of(tree: Any) -> contextlib.AbstractContextManager:
+    """A context in which new arrays are on the same mesh as the traced ones in `tree`."""
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
+    return jax.sharding.use_abstract_mesh(next((m for m in meshes if not m.empty), meshes[0]))
+
+
+def explicit(leaf: Any) -> Any:
+    """The sharding in the type of `leaf`, if that splits it."""
+    sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.Array) else None
+    return sharding if sharding and any(sharding.spec) else None
+
+
+def whole(leaf: Any) -> Any:
+    """`leaf` with no such sharding."""
+    sharding = explicit(leaf)
+    return leaf if sharding is None else jax.reshard(leaf, sharding.update(spec=jax.P()))
+
+
+def split(leaf: Any, sharding: Any) -> Any:
+    """`leaf` with the `explicit` sharding of its last axes."""
+    if sharding is None:
+        return leaf
+    leading = [None] * (leaf.ndim - len(sharding.spec))
+    return jax.reshard(leaf, sharding.update(spec=jax.P(*leading, *sharding.spec)))
 
 
 def varying(tree: Any) -> frozenset:

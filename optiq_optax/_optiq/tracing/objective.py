@@ -21,16 +21,22 @@ from optiq_optax._optiq.tracing.modes import Mode
 
 
 class Layout(NamedTuple):
-    """How a pytree maps to a flat vector, in `ravel_pytree` order."""
+    """How a pytree maps to a flat vector, in `ravel_pytree` order.
+
+    Attributes:
+        shardings: Those that are part of the leaves' types. A flat vector's type has none.
+    """
 
     treedef: Any
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
+    shardings: tuple[Any, ...]
 
     @classmethod
     def of(cls, tree: chex.ArrayTree) -> "Layout":
         leaves, treedef = jax.tree.flatten(tree)
-        return cls(treedef, tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves))
+        shapes, dtypes = tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves)
+        return cls(treedef, shapes, dtypes, tuple(map(devices.explicit, leaves)))
 
     @property
     def size(self) -> int:
@@ -42,7 +48,8 @@ class Layout(NamedTuple):
 
     def ravel(self, tree: chex.ArrayTree, xp: Any = jnp) -> Array:
         """With `xp=np`, on the host, where many leaves take no time to compile."""
-        return xp.concatenate([xp.asarray(x, self.dtype).ravel() for x in jax.tree.leaves(tree)])
+        leaves = map(devices.whole, jax.tree.leaves(tree))
+        return xp.concatenate([xp.asarray(x, self.dtype).ravel() for x in leaves])
 
     def unravel(self, flat: Any) -> chex.ArrayTree:
         """Split the last axis. Floats take their leaf's dtype; masks and integers keep theirs."""
@@ -51,10 +58,11 @@ class Layout(NamedTuple):
             parts: Any = np.split(flat, np.cumsum(sizes[:-1], dtype=int), -1)
         else:
             parts = lax.split(flat, sizes, flat.ndim - 1)
-        return self.treedef.unflatten(
+        leaves = (
             part.reshape(flat.shape[:-1] + shape).astype(dtype if is_float else flat.dtype)
             for part, shape, dtype in zip(parts, self.shapes, self.dtypes, strict=True)
         )
+        return self.treedef.unflatten(map(devices.split, leaves, self.shardings))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -199,6 +199,8 @@ class Squares(Objective):
 
         def total(rows: Array) -> Array:
             rows = transform(rows)
+            if sharding := devices.explicit(rows):
+                return jnp.dot(rows.T, rows, out_sharding=sharding.update(spec=jax.P()))
             return matmul(rows.T, rows)
 
         def take(self: Squares, x: Array) -> Array:

@@ -209,10 +209,10 @@ def test_memory_does_not_grow_with_the_jacobian():
 
 
 SHARDED = """
-import jax, jax.numpy as jnp, optiq_optax as oq
+import sys, jax, jax.numpy as jnp, optiq_optax as oq
 t = jnp.linspace(0, 2, 100_000)
 fit = lambda d: oq.least_squares(lambda p, d: p[0] * jnp.exp(-p[1] * d[0]) - d[1], [1, 0], data=d)
-mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType[sys.argv[1]],))
 data = jax.device_put((t, 3 * jnp.exp(-1.5 * t)), jax.NamedSharding(mesh, jax.P("rows")))
 solve = jax.jit(fit).lower(data).compile()
 assert jnp.allclose(solve(data).x, jnp.array([3, 1.5]))
@@ -221,8 +221,10 @@ print(solve.as_text())
 
 
 @pytest.mark.slow
-def test_only_small_sums_travel_between_devices():
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+def test_only_small_sums_travel_between_devices(axes):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    text = subprocess.check_output([sys.executable, "-c", SHARDED], env=environment, text=True)
+    command = [sys.executable, "-c", SHARDED, axes]
+    text = subprocess.check_output(command, env=environment, text=True)
     travelling = re.findall(r"= (.*) (?:all-[a-z-]+|collective-permute)\(", text)
     assert travelling and not re.search(r"\[[\d,]*\d{3}", "".join(travelling))

@@ -1,4 +1,4 @@
-"""Solves inside `shard_map`. The test runs this file again, on four CPU devices."""
+"""Solves on sharded arrays. The test runs this file again, on four CPU devices."""
 
 import os
 import subprocess
@@ -55,7 +55,18 @@ def sharded_variables_are_refused():
         jax.jit(on_mesh(solve, P("a", "b")))(DATA)
 
 
+def sharded_variables_stay_sharded(axis_type):
+    mesh = jax.make_mesh((4,), ("a",), axis_types=(axis_type,))
+    seen = np.random.default_rng(0).uniform(1, 2, (200, 100)).astype("float32")
+    x0, target = jax.device_put((np.zeros_like(seen), seen), jax.NamedSharding(mesh, P("a")))
+    result = oq.minimize(lambda x, y: jnp.sum(jnp.exp(x) - y * x), x0, (target,))
+    assert result.success and result.x.sharding.is_equivalent_to(x0.sharding, 2)
+    assert_allclose(result.x, np.log(seen), atol=1e-5)
+
+
 if __name__ == "__main__":
+    sharded_variables_stay_sharded(jax.sharding.AxisType.Auto)
+    sharded_variables_stay_sharded(jax.sharding.AxisType.Explicit)
     each_device_has_its_own_problem()
     devices_share_a_problem("b", P("a"), DATA.mean(axis=1))
     devices_share_a_problem(("a", "b"), P(), [DATA.mean()])
