@@ -18,8 +18,8 @@ from optiq_optax._optiq.tracing.objective import Program
 Output = TypeVar("Output")
 
 # The attribute that `kernel` sets is not documented, and XLA aborts on a call that it cannot
-# honour. So it is set only on the versions in the lock file, which the tests run.
-TESTED_JAXLIBS = ("0.10.2", "0.11.2")
+# honour. So it is set only on the version in the lock file, which the tests run.
+TESTED_JAXLIBS = ("0.12.2",)
 _KERNEL_DTYPES = frozenset(["bool", "int32", "int64", "float32", "float64"])
 _KERNEL_PRIMITIVES = """
     abs add add_any and argmax argmin atan atan2 broadcast_in_dim clamp closed_call concatenate
