@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -57,6 +58,14 @@ def load(name: str, bounded: bool = False) -> Problem:
     args, x0 = source.args, np.asarray(source.y0, float)
     bounds = tuple(np.asarray(side, float) for side in source.bounds) if bounded else None
     return Problem(name, lambda x: source.objective(x, args), x0, bounds)
+
+
+@functools.cache
+def hock_schittkowski() -> dict[str, Any]:
+    """Those of their collection that have constraints other than bounds."""
+    family = _family("_constrained_minimisation").constrained_minimisation_problems
+    family += _family("_quadratic_problems").constrained_quadratic_problems
+    return {source.name: source for source in family if re.fullmatch(r"HS\d+\w*", source.name)}
 
 
 def held_out() -> list[str]:

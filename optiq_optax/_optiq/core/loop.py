@@ -73,12 +73,16 @@ def with_final_hessian(problem: Problem, state: State) -> State:
     """The state with the Hessian at its best point."""
     if problem.matrix_free:
         return state
+    if problem.layer:
+        problem = problem.layer.pose(problem, state.outer)
     moved = state.moved | jnp.any(jnp.abs(state.point.x - state.best.x) > 0)
     curvature, taken = state.curvature.evaluate(problem.objective, state.best.x, moved, state.soft)
     return state._replace(curvature=curvature, num_hessians=state.num_hessians + taken)
 
 
 def trip(problem: Problem, state: State) -> State:
+    if problem.layer:
+        problem = problem.layer.pose(problem, state.outer)
     with cpu.kernels(not problem.matrix_free):  # Its product cannot be passed to one.
         return _trip(problem, state)
 
@@ -102,6 +106,8 @@ def _trip(problem: Problem, state: State) -> State:
         products = planned.proposal.products
         curvature = curvature.kept(products + new.num_grads - state.num_grads)
         new = new._replace(num_hessians=num_hessians + products)
+    if problem.layer:
+        new = problem.layer.update(problem, state, new)
     return _record(problem, state, planned, new._replace(curvature=curvature, history=rows))
 
 

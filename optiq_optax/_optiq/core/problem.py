@@ -40,6 +40,8 @@ class Problem:
             them a solve pauses where it needs one.
         slow_fall: For a sum of squares, the share of f that a step must remove for the next to do
             with JᵀJ. It is 0 if the solve has only one kind of curvature.
+        layer: With constraints, what changes the objective between trips. It has `blank(x, xp)` for
+            `State.outer`, `pose(problem, outer)` and `update(problem, old state, state)`.
     """
 
     objective: Objective
@@ -53,6 +55,7 @@ class Problem:
     step_tolerance: tuple[Any, Any] | None = None
     surveys: bool = _static(default=True)
     slow_fall: float = _static(default=0.0)
+    layer: Any = None
 
     @property
     def eps(self) -> float:

@@ -92,6 +92,7 @@ class State(NamedTuple):
         best: The answer so far. It differs from `point` in a restart, and under `published`.
         moved: Whether `point` has moved since `curvature` was taken.
         soft: The last block that was factored, if rounding came near to hiding a direction of it.
+        outer: The state of `Problem.layer`.
     """
 
     point: Point
@@ -107,6 +108,7 @@ class State(NamedTuple):
     num_hessians: Array
     num_grads: Array
     history: History | None
+    outer: Any
 
     @property
     def gain(self) -> Array:
@@ -143,4 +145,5 @@ class State(NamedTuple):
             num_hessians=zero,
             num_grads=zero,
             history=problem.history and blank_history(*problem.history, x, xp),
+            outer=problem.layer and problem.layer.blank(x, xp),
         )

@@ -17,6 +17,7 @@ class Status(enum.IntEnum):
     RUNNING = 8
     ILL_CONDITIONED = 9
     BAD_CHAIN = 10
+    INFEASIBLE = 11
 
     @property
     def message(self) -> str:
@@ -53,12 +54,15 @@ _MESSAGES = {
     Status.RUNNING: "The solve has not finished. Take more steps.",
     Status.ILL_CONDITIONED: (
         "The problem is too ill-conditioned for this dtype to locate a minimum, if there is one. "
-        "Drop nearly "
-        "redundant terms, centre the data (a year becomes year - 2000), or use float64."
+        "Drop nearly redundant terms, centre the data (a year becomes year - 2000), or use float64."
     ),
     Status.BAD_CHAIN: (
         "Another link of the optax chain adds to the gradient, which optiq cannot follow, or keeps "
         "the parameters from the minimum. Put penalties such as weight decay in value_fn, and let "
         "other links only freeze, clip or shrink."
+    ),
+    Status.INFEASIBLE: (
+        "No point near x meets all the constraints: x is where their violation is least. Look for "
+        "constraints or bounds that contradict each other, or try another start."
     ),
 }

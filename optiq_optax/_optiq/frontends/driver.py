@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import integer
+from optiq_optax._optiq.constraints import answer
 from optiq_optax._optiq.core import loop
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
@@ -74,23 +75,25 @@ def _solve_in_parts(problem: Problem, x0: chex.ArrayTree) -> Result:
             return problem.layout.treedef.unflatten([flat])
         return jax.device_put(problem.layout.unravel(np.asarray(flat)))
 
-    outputs = outputs or _final_outputs(problem, state)
+    best, outputs = (state.best, outputs) if outputs else _final_outputs(problem, state)
     sides = jax.device_put(uncertainty.at_bound(problem.box, state.best.x, np))
-    return _pack(problem, state, state.best, outputs, sides, unravel)
+    return _pack(problem, state, best, outputs, sides, unravel)
 
 
 @functools.partial(compiled, donate_argnums=1)
 def _part(problem: Problem, state: State, trips: Array) -> tuple[State, Any, Any]:
     state = loop.run(problem, state, trips)
     flags = loop.unfinished(state), loop.needs_survey(state)
-    if isinstance(problem.objective, Squares):  # Its outputs cost as much as a step.
+    if problem.layer or isinstance(problem.objective, Squares):  # Outputs cost as much as a step.
         return state, None, flags
     return state, _outputs(problem, state, state.best.x, state.curvature.entries), flags
 
 
 @compiled
-def _final_outputs(problem: Problem, state: State) -> "_Outputs":
-    return _outputs(problem, state, state.best.x, state.curvature.entries)
+def _final_outputs(problem: Problem, state: State) -> tuple[Point, "_Outputs"]:
+    if problem.layer:
+        return _with_multipliers(problem, answer.read(problem, state, state.best.x))
+    return state.best, _outputs(problem, state, state.best.x, state.curvature.entries)
 
 
 @compiled
@@ -125,11 +128,13 @@ def _with_final_hessian(problem: Problem, state: State) -> State:
 
 
 def _result(problem: Problem, state: State) -> Result:
-    best, entries = implicit.differentiable(problem, state)
-    outputs, sides = (
-        _outputs(problem, state, best.x, entries),
-        uncertainty.at_bound(problem.box, best.x),
-    )
+    if problem.layer:
+        found = answer.differentiable(problem, state, implicit.differentiable)
+        best, outputs = _with_multipliers(problem, found)
+    else:
+        best, entries = implicit.differentiable(problem, state)
+        outputs = _outputs(problem, state, best.x, entries)
+    sides = uncertainty.at_bound(problem.box, best.x)
     return _pack(problem, state, best, outputs, sides, problem.layout.unravel)
 
 
@@ -138,6 +143,15 @@ class _Outputs(NamedTuple):
     aux: Any
     residuals: Any = None
     gram: Any = None
+    multipliers: Any = None
+    violation: Any = None
+
+
+def _with_multipliers(problem: Problem, found: answer.Answer) -> tuple[Point, _Outputs]:
+    objective, x = problem.layer.objective, found.point.x
+    residuals, aux = objective.outputs(x) if isinstance(objective, Squares) else (None, objective.aux(x))
+    multipliers = problem.layer.rows.unravel(found.multipliers)
+    return found.point, _Outputs(None, aux, residuals, None, multipliers, found.violation)
 
 
 def _outputs(problem: Problem, state: State, x: Array, entries: Array) -> _Outputs:
@@ -169,5 +183,7 @@ def _pack(
         history=history,
         at_bound=unravel(sides),
         residuals=outputs.residuals,
+        multipliers=outputs.multipliers,
+        violation=outputs.violation,
         information=uncertainty.Information.of(problem, state, outputs.gram),
     )

@@ -27,23 +27,28 @@ from optiq_optax._optiq.tracing.capture import full_precision
 from optiq_optax._optiq.tracing.objective import Objective
 
 
-@jax.custom_jvp
-def differentiable(problem: Problem, state: State) -> tuple[Point, Array]:
-    """The answer in `state` and its Hessian's entries, as functions of the data and bounds."""
-    del problem
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def differentiable(problem: Problem, state: State, fixed: int = 0) -> tuple[Point, Array]:
+    """The answer in `state` and its Hessian's entries, as functions of the data and bounds.
+
+    To first order, the last so many `fixed` arguments of the objective are taken not to change.
+    """
+    del problem, fixed
     return state.best, state.curvature.entries
 
 
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-def _jvp(primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> tuple[Any, Any]:
+def _jvp(fixed: int, primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> Any:
     problem, state = primals
     answer = differentiable(problem, state)
+    data = tangents[0].objective
+    data = dataclasses.replace(data, arguments=data.arguments[: len(data.arguments) - fixed])
 
     # Data that does not change is not differentiated: f may have no derivative in it.
     def nonzero(tree: Any) -> dict[int, Array]:
         return {i: leaf for i, leaf in enumerate(jax.tree.leaves(tree)) if not _is_zero(leaf)}
 
-    changes = nonzero(tangents[0].objective), nonzero(tangents[0].box)
+    changes = nonzero(data), nonzero(tangents[0].box)
     # With values for its inputs this derivative is the last, and goes no further than H's.
     last = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(primals))
     tangent = compiled_to_order(3, _tangent, problem.objective.program) if last else _tangent

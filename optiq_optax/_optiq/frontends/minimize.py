@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from optiq_optax._optiq.constraints import lagrangian
+from optiq_optax._optiq.constraints.outer import Constraints
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
@@ -23,7 +25,7 @@ from optiq_optax._optiq.rules.published import PUBLISHED
 from optiq_optax._optiq.rules.sequential import SEQUENTIAL
 from optiq_optax._optiq.tracing import devices
 from optiq_optax._optiq.tracing.objective import Layout, trace
-from optiq_optax._optiq.tracing.squares import Residuals, trace_squares
+from optiq_optax._optiq.tracing.squares import Residuals, Squares, trace_squares
 
 Method = Literal["auto", "sequential", "block", "published"]
 Hessian = Literal["auto", "dense", "matrix_free"] | Callable[..., Any]
@@ -84,6 +86,8 @@ class OptiQ:
     gtol: Any = None
     max_steps: Any = 1000
     bounds: Any = None
+    equalities: Callable[..., Any] | None = None
+    inequalities: Callable[..., Any] | None = None
     hessian: Hessian = "auto"
     sparsity: Any = None
     has_aux: bool = False
@@ -108,6 +112,15 @@ class OptiQ:
             raise ValueError(f"hessian={named!r} contradicts sparsity. Pass one of them.")
         if named == "matrix_free" and _RULES[self.method] is not BLOCK:
             raise ValueError(f"method={self.method!r} needs a matrix. Use 'block'.")
+        for name in ("equalities", "inequalities"):
+            function = getattr(self, name)
+            if function is not None and not callable(function):
+                raise TypeError(
+                    f"{name} must be one function of (x, *args), not {function!r}. It may return "
+                    "any pytree of arrays."
+                )
+            if function is not None and callable(self.hessian):
+                raise ValueError(f"A hessian function leaves out the curvature of {name}. Omit it.")
         if self.history not in (False, True, "full"):
             raise ValueError(f"history must be False, True or 'full', not {self.history!r}.")
         if self.gtol is not None:
@@ -169,6 +182,12 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
     x = devices.vary(x, devices.varying((box, solver.gtol, solver.max_steps)))
     tracer: Any = trace_squares if isinstance(fun, Residuals) else trace
     objective = tracer(fun, x, inputs.as_args(args), solver.has_aux, own)
+    gtol = None if solver.gtol is None else inputs.as_scalar(solver.gtol, layout.dtype)
+    layer, functions = None, (solver.equalities, solver.inequalities)
+    if functions != (None, None):
+        augmented, rows = lagrangian.trace(objective, functions, x, inputs.as_args(args))
+        layer = Constraints(objective, layout.dtype.type(0) if gtol is None else gtol, rows)
+        objective, gtol = augmented, None
     form = forms.choose(solver, objective)
     if objective.program.mode.second == "differences":
         objective = dataclasses.replace(objective, box=box)
@@ -181,12 +200,13 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
         objective,
         box,
         form=form,
-        gtol=None if solver.gtol is None else inputs.as_scalar(solver.gtol, layout.dtype),
+        gtol=gtol,
         max_steps=inputs.as_scalar(solver.max_steps, np.int32),
-        rule=BLOCK_FOR_SQUARES if rule is BLOCK and isinstance(fun, Residuals) else rule,
+        rule=BLOCK_FOR_SQUARES if rule is BLOCK and isinstance(objective, Squares) else rule,
         history=history,
         progress=solver.progress,
         slow_fall=forms.slow_fall(objective, form),
+        layer=layer,
     )
 
 
@@ -199,6 +219,8 @@ def minimize(
     gtol: float | Array | None = None,
     max_steps: int | Array = 1000,
     bounds: Any = None,
+    equalities: Callable[..., Any] | None = None,
+    inequalities: Callable[..., Any] | None = None,
     hessian: Hessian = "auto",
     sparsity: Any = None,
     has_aux: bool = False,
@@ -227,6 +249,9 @@ def minimize(
         bounds: `(lower, upper)`, each a scalar or a pytree like `x0`; a list or dict of
             `(min, max)` pairs; or SciPy's `Bounds`. An infinity, `None` or a missing key is no
             bound. `fun` is never called outside them.
+        equalities: `equalities(x, *args)`, a pytree of arrays whose every entry must be 0.
+        inequalities: The same, for entries that must be at least 0. The functions are also called
+            where constraints do not hold. With either, `gtol` is the violation that may be left.
         hessian: `"dense"` differentiates `fun` twice, or takes differences of its gradient if JAX
             cannot. `"matrix_free"` takes only products with that matrix. `"auto"` is dense up to
             2,048 variables, and beyond that if a step would take a second or so. Or a JAX
@@ -260,6 +285,8 @@ def minimize(
         gtol=gtol,
         max_steps=max_steps,
         bounds=bounds,
+        equalities=equalities,
+        inequalities=inequalities,
         hessian=hessian,
         sparsity=sparsity,
         has_aux=has_aux,
@@ -271,12 +298,19 @@ def minimize(
 
 
 def hessian_sparsity(
-    fun: Callable[..., Any], x0: Any, args: Any = (), *, has_aux: bool = False
+    fun: Callable[..., Any],
+    x0: Any,
+    args: Any = (),
+    *,
+    has_aux: bool = False,
+    equalities: Callable[..., Any] | None = None,
+    inequalities: Callable[..., Any] | None = None,
 ) -> Sparsity:
     """Detect and analyse the pattern of the Hessian of `fun(x, *args)`, for `minimize`.
 
     The pattern holds for every x and all float data of the same shapes. It does depend on integer
-    data, such as an edge list. Needs the `sparse` extra.
+    data, such as an edge list. With constraints, it also joins the variables of each one. Needs
+    the `sparse` extra.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -284,4 +318,8 @@ def hessian_sparsity(
         >>> oq.hessian_sparsity(lambda x: jnp.sum(jnp.diff(x) ** 4), jnp.zeros(100))
         Sparsity(shape=(100, 100), nnz=298, num_colours=3)
     """
-    return detect(trace(fun, _as_start(x0), inputs.as_args(args), has_aux))
+    x, args, functions = _as_start(x0), inputs.as_args(args), (equalities, inequalities)
+    objective = trace(fun, x, args, has_aux)
+    if functions != (None, None):
+        objective = lagrangian.trace(objective, functions, x, args)[0]
+    return detect(objective)

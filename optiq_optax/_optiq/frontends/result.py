@@ -29,10 +29,14 @@ class Result(NamedTuple):
         quiescent: The final quiescent set, with the structure of `x0`.
         hessian: The Hessian at `x`, in `ravel_pytree` order. A `BCOO` matrix with `sparsity`.
             From `least_squares` it is JᵀJ if the residuals vanish, may be so if the solve failed,
-            and is `None` if the solve was in the residuals' space. It is `None` if matrix-free.
+            and is `None` if the solve was in the residuals' space. It is `None` if matrix-free,
+            and with constraints.
         history: A `History`, if one was asked for.
         at_bound: -1 on the lower bound, 1 on the upper, and else 0, with the structure of `x0`.
         residuals: Those of `least_squares` at `x`.
+        multipliers: With constraints, `(λ, μ)` for L = f - λ·equalities - μ·inequalities, each
+            with the structure of its constraints.
+        violation: With constraints, the largest violation of any.
         information: Private, for `covariance`.
     """
 
@@ -49,6 +53,8 @@ class Result(NamedTuple):
     history: History | None
     at_bound: chex.ArrayTree
     residuals: Any
+    multipliers: Any
+    violation: Any
     information: Information
 
     @property
@@ -85,6 +91,11 @@ class Result(NamedTuple):
             absolute_sigma: Whether the residuals have been divided by their known errors, so that
                 s is 1. It makes no difference to `minimize`.
         """
+        if self.multipliers is not None:
+            raise ValueError(
+                "A solve with constraints has no covariance. Use the active ones to eliminate "
+                "variables, or state them as bounds."
+            )
         if self.hessian is None:
             raise ValueError(
                 "A covariance needs an n by n matrix, and this solve formed none. Solve with "

@@ -1,0 +1,1 @@
+"""Equalities and inequalities, as a layer on the one loop."""

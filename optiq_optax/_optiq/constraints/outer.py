@@ -1,0 +1,188 @@
+"""Between the loop's trips: when φ is low enough, update its multipliers and penalties.
+
+The manual's page on constraints states these rules.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer, norm, select
+from optiq_optax._optiq.constraints import lagrangian
+from optiq_optax._optiq.core import bounds
+from optiq_optax._optiq.core.problem import Point, Problem
+from optiq_optax._optiq.core.state import Stage, State
+from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.rules.rule import FRESH
+from optiq_optax._optiq.tracing import cpu
+from optiq_optax._optiq.tracing.objective import Layout, Objective
+
+# The scales of f and c are their changes over so many generic moves, by this share of x's size.
+_PROBES, _REACH = 6, 0.1
+# A variable's size is |x|, plus this share of its size at the start.
+_REMEMBERED = 1 / 64
+# The first penalty on such a change of c is this many times that of f.
+_FIRST_STIFFNESS = 1.0
+# φ is low enough once a step gains less than this share of the penalty that is left.
+_ROUGH = 0.1
+# The stiffness stays if the gap shrinks to the first share, and rises tenfold if to the second.
+_FAST, _STUCK = 0.05, 0.9
+
+
+class Outer(NamedTuple):
+    """What changes between one minimisation of φ and the next.
+
+    Attributes:
+        multipliers, penalties: λ and ρ.
+        stiffness: ρ, relative to the scales of f and c. It is 0 before the first update.
+        gap: That at the last update.
+        start: The size of each variable at the start.
+        anchor: The x of the least violation so far, its λ, and that violation.
+    """
+
+    multipliers: Array
+    penalties: Array
+    stiffness: Array
+    gap: Array
+    start: Array
+    anchor: tuple[Array, Array, Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Constraints:
+    """The `Layer` of a `Problem` whose objective is φ.
+
+    Attributes:
+        objective: f alone.
+        tolerance: A violation that may be left.
+        rows: The layout of (equalities, inequalities).
+    """
+
+    objective: Objective
+    tolerance: Any
+    rows: Layout = dataclasses.field(metadata={"static": True})
+
+    def blank(self, x: Any, xp: Any) -> Outer:
+        zeros, far = xp.zeros(self.rows.size, x.dtype), xp.full(self.rows.size, np.inf, x.dtype)
+        return Outer(zeros, zeros, x.dtype.type(0), far, x, (x, zeros, far))
+
+    def pose(self, problem: Problem, outer: Outer) -> Problem:
+        objective = lagrangian.with_terms(problem.objective, outer.multipliers, outer.penalties)
+        return dataclasses.replace(problem, objective=objective)
+
+    def update(self, problem: Problem, old: State, state: State) -> State:
+        return cpu.kernel(_update, problem, old, state)
+
+
+def _update(problem: Problem, old: State, state: State) -> State:
+    outer, rows = state.outer, problem.layer.rows
+    values = problem.objective.aux(state.best.x)[1]
+    gap = lagrangian.gap(rows, values, outer.multipliers, outer.penalties)
+    left, running = dot(outer.penalties * gap, gap), state.status == Status.RUNNING
+    low = state.moved & (old.best.value - state.best.value < _ROUGH * left)
+    low |= (old.stage == Stage.STEP) & (state.stage == Stage.TEST)
+    due = lax.select(running, low & (state.restart.remaining == 0), old.status == Status.RUNNING)
+    due |= outer.stiffness == 0
+    due &= lax.is_finite(state.best.value) & (state.status != Status.MAX_STEPS)
+    due &= (state.status != Status.BAD_SPARSITY) & (state.status != Status.BAD_BOUNDS)
+    return lax.cond(due, lambda: _review(problem, state, values, gap), lambda: state)
+
+
+def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
+    """Let the solve go on or end as it is, give it a new φ, or declare it infeasible."""
+    outer, rows, eps, x = state.outer, problem.layer.rows, problem.eps, state.best.x
+    first, ended = outer.stiffness == 0, state.status != Status.RUNNING
+    start = lax.select(first, _sizes(x), outer.start)
+    # With too soft a penalty, φ may have no minimum though f has one where c holds.
+    lost = (state.status == Status.UNBOUNDED) | (state.status == Status.ASYMPTOTE)
+    lost |= state.status == Status.NONFINITE
+    worth, units = _scales(problem, x, jnp.abs(x) + jnp.where(first, 0, _REMEMBERED) * start, start)
+
+    error = _REACH * jnp.max(jnp.abs(gap) / units, initial=0)
+    ratio = norm(gap / units) / norm(outer.gap / units)
+    close = error <= 4 * eps**0.75
+    met = (close & ~(ratio < 0.25)) | (error <= eps / 2)
+    met |= jnp.all(jnp.abs(gap) <= problem.layer.tolerance)
+    stuck = ~(ratio < _STUCK) | lost
+    hopeless = stuck & ended & (outer.stiffness * eps >= 1) & ~met
+    violation = lagrangian.violation(rows, values)
+
+    def anew() -> State:
+        growth = jnp.where(stuck, 100, jnp.where((ratio > _FAST) & ~close, 10, 1))
+        stiffness = jnp.clip(growth * outer.stiffness, _FIRST_STIFFNESS, 1 / eps)
+        multipliers = outer.multipliers - outer.penalties * gap
+        multipliers = jnp.where(lagrangian.is_equality(rows), multipliers, jnp.maximum(multipliers, 0))
+        here = x, multipliers, violation
+        share = norm(violation / units) / norm(outer.anchor[2] / units)
+        back = lost | (stuck & (share > 2))
+        anchor = select(first | ((share <= 1) & ~lost), here, outer.anchor)
+        point, multipliers, _ = select(back, anchor, here)
+        fitted = lax.select(back, outer.penalties / outer.stiffness, worth / units / units)
+        penalties = stiffness * fitted
+        last = jnp.where(first | back, jnp.inf, gap)
+        new = Outer(multipliers, penalties, stiffness, last, start, anchor)
+        rise = lagrangian.penalty(rows, values, multipliers, penalties)
+        rise -= lagrangian.penalty(rows, values, outer.multipliers, outer.penalties)
+        return _begin(state._replace(outer=new), point, jnp.where(back, jnp.inf, rise), back)
+
+    def as_it_is() -> State:
+        infeasible = _REACH * jnp.max(violation / units, initial=0) > eps**0.5
+        status = first_case(
+            (hopeless & infeasible, Status.INFEASIBLE),
+            (hopeless & ~lost, Status.ILL_CONDITIONED),
+            otherwise=state.status,
+        )
+        return state._replace(status=status)
+
+    # A point that seems stuck may be a saddle of φ, so it waits for the verdict.
+    return lax.cond(first | ~(met | hopeless | (stuck & ~ended)), anew, as_it_is)
+
+
+def _begin(state: State, x: Array, rise: Array, afresh: Array) -> State:
+    """The state that starts on a new φ, which at `x` is higher than the last by `rise`."""
+    point, memory = Point(x, x.dtype.type(np.inf), state.best.grad), state.memory
+    memory = memory._replace(
+        control=jnp.where(afresh, FRESH, memory.control),
+        start_value=memory.start_value + rise,
+        noisy=integer(0),
+        descents=integer(0),
+    )
+    return state._replace(
+        point=point,
+        best=point,
+        moved=NO,
+        stage=integer(Stage.START),
+        status=integer(Status.RUNNING),
+        memory=memory,
+        restart=state.restart._replace(remaining=integer(0), scans=NO),
+    )
+
+
+def _sizes(x: Array) -> Array:
+    """A variable that is 0 shows no unit, and takes that of the others."""
+    typical = jnp.mean(jnp.abs(x))
+    return jnp.where(x != 0, jnp.abs(x), jnp.where(typical > 0, typical, 1))
+
+
+def _scales(problem: Problem, x: Array, size: Array, start: Array) -> tuple[Array, Array]:
+    """How much f and each c change near x. One that does not change gets its size, or else 1."""
+    size = jnp.where(size > 0, size, start)
+    signs = generic_vector(jnp.zeros(_PROBES * x.size, x.dtype)).reshape(_PROBES, -1)
+
+    def evaluate(sign: Array) -> Array:
+        ahead = x + _REACH * size * sign
+        moved = jnp.where(bounds.project(problem.box, ahead) == ahead, ahead, 2 * x - ahead)
+        value, values = problem.objective.aux(bounds.project(problem.box, moved))
+        return jnp.append(values, value)
+
+    table = lax.map(evaluate, jnp.concatenate([0 * signs[:1], signs]))
+    changes = jnp.abs(table[1:] - table[:1])
+    scales = jnp.mean(jnp.where(lax.is_finite(changes), changes, 0), axis=0)
+    own = jnp.where(lax.is_finite(table[0]) & (table[0] != 0), jnp.abs(table[0]), 1)
+    scales = jnp.where(scales > 0, scales, own)
+    return scales[-1], scales[:-1]
