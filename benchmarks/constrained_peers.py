@@ -117,7 +117,7 @@ def ipopt(problem: Problem) -> Solver:
 
     def solve(x0: np.ndarray) -> tuple[np.ndarray, bool]:
         answer = solver(x0=np.asarray(x0), lbg=0, ubg=upper, **limits)
-        return np.ravel(answer["x"]), solver.stats()["success"]
+        return answer["x"].full().ravel(), solver.stats()["success"]
 
     solve.callbacks = fun, values, options  # CasADi does not keep them alive.
     return solve

@@ -16,29 +16,32 @@ from benchmarks.comparison import Problem
 
 SMALL = 200
 _SLOW_HESSIANS = {"DMN15102LS", "DMN15103LS", "SPIN2LS"}
+_ROOT = Path(importlib.util.find_spec("sif2jax").origin).parent
+_CONSTRAINED = "_constrained_minimisation", "_quadratic_problems"
 
 
-def _family(name: str) -> ModuleType:
-    """One subpackage of sif2jax. Its parents' `__init__` files take minutes, and are skipped."""
-    root = Path(importlib.util.find_spec("sif2jax").origin).parent
-    for package, folder in [("sif2jax", root), ("sif2jax.cutest", root / "cutest")]:
+def _module(name: str) -> ModuleType:
+    """One module of `sif2jax.cutest`. Its parents' `__init__` files take minutes, and are skipped."""
+    parts = ["sif2jax", "cutest", *name.split(".")]
+    for depth in range(1, len(parts)):
+        package, folder = ".".join(parts[:depth]), _ROOT.joinpath(*parts[1:depth])
         spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
         sys.modules.setdefault(package, importlib.util.module_from_spec(spec))
     # Some problems import their base class from the top of the package.
     bases = vars(importlib.import_module("sif2jax._problem"))
     vars(sys.modules["sif2jax"]).update({k: v for k, v in bases.items() if "Abstract" in k})
-    return importlib.import_module(f"sif2jax.cutest.{name}")
+    return importlib.import_module(".".join(parts))
 
 
 @functools.cache
 def _sources(bounded: bool) -> dict[str, Any]:
     if bounded:
         family = (
-            _family("_bounded_minimisation").bounded_minimisation_problems
-            + _family("_quadratic_problems").bounded_quadratic_problems
+            _module("_bounded_minimisation").bounded_minimisation_problems
+            + _module("_quadratic_problems").bounded_quadratic_problems
         )
     else:
-        family = _family("_unconstrained_minimisation").unconstrained_minimisation_problems
+        family = _module("_unconstrained_minimisation").unconstrained_minimisation_problems
     return {source.name: source for source in family}
 
 
@@ -63,9 +66,14 @@ def load(name: str, bounded: bool = False) -> Problem:
 @functools.cache
 def hock_schittkowski() -> dict[str, Any]:
     """Those of their collection that have constraints other than bounds."""
-    family = _family("_constrained_minimisation").constrained_minimisation_problems
-    family += _family("_quadratic_problems").constrained_quadratic_problems
-    return {source.name: source for source in family if re.fullmatch(r"HS\d+\w*", source.name)}
+    sources = {}
+    for family in _CONSTRAINED:
+        listing = (_ROOT / "cutest" / family / "__init__.py").read_text()
+        for file, name in re.findall(r"^from \.(\w+) import (HS\d+\w*)", listing, re.MULTILINE):
+            source = getattr(_module(f"{family}.{file}"), name)()
+            if hasattr(source, "constraint"):
+                sources[name] = source
+    return sources
 
 
 def held_out() -> list[str]:

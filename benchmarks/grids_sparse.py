@@ -41,7 +41,7 @@ def ipopt(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
     solver = casadi.nlpsol("grid", "ipopt", program, {"ipopt": settings, "print_time": False})
 
     def solve(x0: np.ndarray, factor: float) -> peers.Outcome:
-        answer = np.ravel(solver(x0=np.asarray(x0), p=factor)["x"])
+        answer = solver(x0=np.asarray(x0), p=factor)["x"].full().ravel()
         return peers.Outcome(
             answer, solver.stats()["iter_count"], solver.stats()["n_call_nlp_hess_l"]
         )

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optiq_optax._momentum import ring, xla
+from optiq_optax._momentum import ring
 from optiq_optax._momentum.arithmetic import Terms, abs_sq, times, weighted
 from optiq_optax._momentum.rule import Leaf, Rule
 from optiq_optax._momentum.sums import AxisName, tree_sums
@@ -67,13 +67,8 @@ def measure(
     sums = tree_sums(per_leaf, dtype, axis_name)
 
     variance, window = slide.finish(sums, previous) if slide else (jnp.zeros((), dtype), None)
-    previous_grad, previous_params = xla.after_reads(
-        [*sums.values(), window.squared_deviations] if window else sums.values(),
-        (state.previous_grad and grads, params),
-        (state.previous_grad, state.previous_params),
-    )
-    moved = {"previous_grad": previous_grad, "previous_params": previous_params, "window": window}
-    return sums, variance, state._replace(**moved)
+    moved = {"previous_grad": state.previous_grad and grads, "previous_params": params}
+    return sums, variance, state._replace(**moved, window=window)
 
 
 def follow(
@@ -81,8 +76,7 @@ def follow(
 ) -> tuple[list[jax.Array], Any]:
     """The directions and `state`. This window reads `mu` itself, so it has no copy to move."""
     del momentum
-    saved = state.previous_params
-    return xla.after_saving(saved, directions) if saved else directions, state
+    return directions, state
 
 
 class _Slide:
@@ -139,7 +133,7 @@ class _Slide:
         offsets, remaining = _refresh(
             self.axis_name, offsets, remaining, stale, state.rings, self.grads, state.cursor, older
         )
-        cursor = xla.after_reads([*sums.values(), remaining], state.cursor, jnp.int32(0))
+        cursor = state.cursor
         rings = [
             ring.write(stored, cursor, grad, self.local)
             for stored, grad in zip(state.rings, self.grads, strict=True)

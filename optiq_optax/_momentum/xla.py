@@ -96,16 +96,6 @@ def folded(block: Block, fold: Fold) -> tuple[jax.Array, np.ndarray]:
     return sums, indices[indices % band < pleat]
 
 
-def after_reads(results: Iterable[jax.Array], new: Tree, old: Tree) -> Tree:
-    """`new`, but only once the scalar `results` are known.
-
-    XLA copies a donated buffer unless the write to it depends on every read of it.
-    """
-    # Always true. The division keeps XLA from copying the sum into each leaf's kernel.
-    was_read = ~(1 / sum(map(jnp.abs, results)) < 0)
-    return jax.tree.map(functools.partial(jnp.where, was_read), new, old)
-
-
 def in_turns(
     function: Callable[[int, jax.Array], jax.Array], items: Iterable[tuple[int, jax.Array]]
 ) -> list[jax.Array]:
@@ -118,19 +108,12 @@ def in_turns(
     for index, leaf in items:
         if size >= _TURN:
             last_turn = jnp.stack(results[first:])[:, 0].sum()
-            one = after_reads([last_turn], jnp.int32(1), jnp.int32(0))
+            # Always 1. The division keeps XLA from copying the sum into each leaf's kernel.
+            one = jnp.int32(~(1 / jnp.abs(last_turn) < 0))
             first, size = len(results), 0
         results.append(function(index, leaf if one is None else times(one, leaf)))
         size += leaf.size
     return results
-
-
-def after_saving(saved_params: list[jax.Array], directions: list[jax.Array]) -> list[jax.Array]:
-    """`directions`, but only once the parameters are saved, and NaN where those are NaN.
-
-    The caller can then overwrite the parameters in place.
-    """
-    return [jnp.where(p == p, d, p) for p, d in zip(saved_params, directions, strict=True)]
 
 
 def row_sums(terms: Terms, rows: jax.Array) -> tuple[Terms, jax.Array]:

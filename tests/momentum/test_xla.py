@@ -36,25 +36,15 @@ def temporary_leaves(optimizer):
     return compiled(optimizer, LARGE).memory_analysis().temp_size_in_bytes / (4 * 2048 * 2049)
 
 
-@pytest.mark.parametrize(
-    "trick, plain",
-    [
-        ("after_reads", lambda results, new, old: new),
-        ("after_saving", lambda saved, directions: directions),
-        ("_partial_sums", lambda terms, vectorise: jax.tree.map(jnp.sum, terms)),
-    ],
-)
-def test_an_exact_update_copies_no_leaf(trick, plain, monkeypatch):
+def test_an_exact_update_copies_no_leaf(monkeypatch):
     optimizer = oq.adaptive_momentum(variance_sensitivity=0)
     assert temporary_leaves(optimizer) < 0.1
-    monkeypatch.setattr(xla, trick, plain)
+    monkeypatch.setattr(xla, "_partial_sums", lambda terms, _: jax.tree.map(jnp.sum, terms))
     assert temporary_leaves(optimizer) >= 1
 
 
-def test_the_ring_is_written_in_place(monkeypatch):
+def test_the_ring_is_written_in_place():
     assert temporary_leaves(oq.adaptive_momentum()) < 1.1  # One, for recomputing the moments.
-    monkeypatch.setattr(xla, "after_reads", lambda results, new, old: new)
-    assert temporary_leaves(oq.adaptive_momentum()) >= 9
 
 
 @pytest.mark.parametrize("shape", [(2048, 2049), (2047, 2050), (64, 16001)])

@@ -135,7 +135,8 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
         # One that is stuck higher up shows a valley whose slope the steps cannot follow.
         fails = ((higher & ~confirms) | (restart.doubt & ~back)) & ~onward | wild
         verdict = first_case((fails, Status.ILL_CONDITIONED), otherwise=restart.verdict)
-        ray = jnp.any(away != 0) & (problem.gtol is None)
+        # One that has come back, or never left, has found no level ground to scan.
+        ray = ~back & (reach(away, plan.rounding.size) > problem.eps**0.5) & (problem.gtol is None)
         return state._replace(
             point=best,
             moved=(left == 0) | ray,

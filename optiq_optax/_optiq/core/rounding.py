@@ -9,7 +9,7 @@ from optiq_optax._optiq.arrays import dot
 from optiq_optax._optiq.core import bounds
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.curvature.protocol import Curvature
-from optiq_optax._optiq.rules.rule import Model
+from optiq_optax._optiq.rules.rule import MANY, Model
 from optiq_optax._optiq.tracing import cpu
 
 # How many units in the last place an ordinary floating-point computation is taken to lose.
@@ -134,7 +134,13 @@ def decrease_by_slope(start: Point, end: Point) -> Array:
 
 
 def decrease(
-    start: Point, end: Point, expected: Array, rounding: Rounding, eps: float, resolved: Array
+    start: Point,
+    end: Point,
+    expected: Array,
+    model: Model,
+    rounding: Rounding,
+    eps: float,
+    resolved: Array,
 ) -> Array:
     """How far f fell, taken from the gradients where rounding hides it in the values.
 
@@ -157,6 +163,8 @@ def decrease(
     drifts &= (
         rounding.value_after(move) + lax.select(resolved, -2 * rounding.value, 4 * gap) > by_slope
     )
+    if move.size > MANY:  # Some of so many are near 0 by chance, and any move is long for them.
+        drifts &= by_slope < eps**0.5 * dot(model.weights * move, move)
     # Far out, f may be all rounding. A fall is believed if the slopes could account for it.
     promised = jnp.abs(expected) + rounding.worst_value
     unexplained = by_value > LEVEL * jnp.clip(by_slope, promised, LEVEL * promised)

@@ -110,6 +110,7 @@ def advance(
         last.point,
         tried,
         last.expected,
+        plan.model,
         noise,
         problem.eps,
         (plan.hidden.real > 0) & (plan.hidden.flat == 0),

@@ -59,8 +59,8 @@ def least_squares(
         ...     t, y = row
         ...     return p[0] * jnp.exp(-p[1] * t) - y
         >>> result = oq.least_squares(residual, [1.0, 0.0], data=(t, y))
-        >>> print(result.success, result.x.round(3))
-        True [3.  1.5]
+        >>> print(result.success, f"{result.x[0]:.3f} {result.x[1]:.3f}")
+        True 3.000 1.500
     """
     solver = OptiQ(
         method=method,

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 N = 6
 NOBODY = np.zeros(N, bool)
 segment = jax.jit(sequential.segment)
-propose = {rule: jax.jit(rule.propose) for rule in (sequential, block, published)}
+RULES = {sequential: sequential.SEQUENTIAL, block: block.BLOCK, published: published.PUBLISHED}
+propose = {module: jax.jit(rule.propose) for module, rule in RULES.items()}
 
 
 def quadratic(seed, lowest=0.1, n=N):

@@ -268,4 +268,4 @@ def test_only_what_a_kernel_can_hold_is_put_in_one_and_only_on_a_tested_jaxlib(m
 
 def test_every_tested_jaxlib_is_in_the_lock_file():
     lock = (Path(__file__).parents[3] / "requirements.lock").read_text()
-    assert all(f"jaxlib=={version} " in lock for version in cpu.TESTED_JAXLIBS)
+    assert all(f"jaxlib=={version}" in lock.split() for version in cpu.TESTED_JAXLIBS)
