@@ -32,7 +32,7 @@ _OPERATORS = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_FIELDS = ("baseMVA", "bus", "gen", "branch", "dcline")
+_FIELDS = ("baseMVA", "bus", "gen", "branch", "dcline", "gencost")
 _BLOCK_COMMENT = re.compile(r"^[ \t]*%\{[ \t]*$.*?^[ \t]*%\}[ \t]*$", re.MULTILINE | re.DOTALL)
 _TOKEN = re.compile(r"""'[^'\n]*'|"[^"\n]*"|[%#].*|\.\.\..*\n|[^][(){};,\n'"%#.]+|.|\n""")
 

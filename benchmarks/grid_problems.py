@@ -63,7 +63,7 @@ def read_case(source: str | Path) -> Case:
 
 
 def _checked(fields: Case) -> Case:
-    """Only what the power flow needs, as floats. Raises if that does not describe a network."""
+    """What the power flow needs, and any costs. Raises if that does not describe a network."""
     if missing := [name for name in ("baseMVA", *_TABLES) if name not in fields]:
         raise ValueError(f"The case has no mpc.{missing[0]}. It must be in MATPOWER's format 2.")
     case = {"version": "2", "baseMVA": np.asarray(fields["baseMVA"], float).item()}
@@ -90,6 +90,8 @@ def _checked(fields: Case) -> Case:
         lines, column = np.array(fields["dcline"], float, ndmin=2), idx_dcline.c
         carrying = (lines[:, column["BR_STATUS"]] > 0) & (lines[:, column["PF"]] != 0)
         _refuse(carrying, "dcline", "carries power, and DC lines are not modelled")
+    if "gencost" in fields:
+        case["gencost"] = np.array(fields["gencost"], float, ndmin=2)
     return case
 
 
@@ -135,7 +137,8 @@ class Grid(NamedTuple):
 
 def build_grid(case: Case) -> Grid:
     """The equations that PYPOWER's `runpf` solves, from its own routines."""
-    case = ext2int(_checked(case))  # Drops what is out of service, and numbers the rest from 0.
+    case = {name: table for name, table in _checked(case).items() if name != "gencost"}
+    case = ext2int(case)  # Drops what is out of service, and numbers the rest from 0.
     base, bus, gen, branch = (case[name] for name in ("baseMVA", *_TABLES))
     numbers, size = case["order"]["bus"]["i2e"].astype(int), len(bus)
     at = gen[:, idx_gen.GEN_BUS].astype(int)
@@ -179,7 +182,7 @@ def load(source: str | Path) -> Grid:
 class ArrayOps:
     """What `mismatch` needs of an array library, so that CasADi can build the same equations."""
 
-    cos, sin, concatenate = map(staticmethod, (jnp.cos, jnp.sin, jnp.concatenate))
+    cos, sin, sum, concatenate = map(staticmethod, (jnp.cos, jnp.sin, jnp.sum, jnp.concatenate))
 
     @staticmethod
     def add_at(totals: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:

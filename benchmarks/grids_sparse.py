@@ -22,7 +22,8 @@ MAX_STEPS = 200
 
 
 class CasadiOps:
-    cos, sin, concatenate = map(staticmethod, (casadi.cos, casadi.sin, casadi.vcat))
+    cos, sin = map(staticmethod, (casadi.cos, casadi.sin))
+    sum, concatenate = map(staticmethod, (casadi.sum1, casadi.vcat))
 
     @staticmethod
     def add_at(totals: casadi.SX, index: np.ndarray, terms: casadi.SX) -> casadi.SX:

@@ -118,6 +118,8 @@ def _plan(
     running = state.status == Status.RUNNING
     factors = running & (state.stage != Stage.START) & (state.stage != Stage.RAY)
     planned = plan.make(problem, state, model._replace(free=model.free & factors), noise)
+    if problem.layer:
+        planned = problem.layer.shorten(problem, state, planned)
     if isinstance(problem.objective, Squares):
         planned, waits = hybrid.review(problem, state, planned)
         running &= ~waits
