@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import YES, dot, integer
+from optiq_optax._optiq.arrays import YES, integer
 from optiq_optax._optiq.constraints import lagrangian
 from optiq_optax._optiq.core import bounds
 from optiq_optax._optiq.core.problem import Problem
@@ -28,10 +28,10 @@ _INSIDE = 0.05
 _TO_BOUNDARY = 0.9995
 # They have failed once the share of a step that can be taken is this small.
 _BLOCKED = 1e-6
-# Each step aims at this share of the mean product of slack and multiplier.
-_CENTRING = 0.1
-_MU0=1.; _PC=1; _END=1e-2; _DBG=0
-import os; exec(os.environ.get('T',''))
+# Mehrotra's rule aims at between these shares of the mean product of slack and multiplier.
+_CENTRING = 0.01, 0.5
+# They have converged once that product, the violation and the squared step are this many √eps.
+_TOLERANCE = 0.01
 
 
 class Start(NamedTuple):
@@ -68,13 +68,13 @@ def start(problem: Problem, x: Array, size: Array, worth: Array, units: Array, p
     n, m, eps, objective = x.size, units.size, problem.eps, problem.objective
     lower, upper = (jnp.broadcast_to(side, n).astype(x.dtype) for side in problem.box or bounds.OPEN)
     free, equal = lower < upper, lagrangian.is_equality(problem.layer.rows)
-    counts = jnp.concatenate([equal, free & (lower > -np.inf), free & (upper < np.inf)])
-    sided = jnp.concatenate([~equal, counts[m:]])
+    ends = free & (lower > -np.inf), free & (upper < np.inf)
+    counts, sided = (jnp.concatenate([own, *ends]) for own in (np.ones(m, bool), ~equal))
     softness = jnp.concatenate([1 / penalties, jnp.zeros(2 * n, x.dtype)])
-    scales, first = jnp.concatenate([units, size, size]), _MU0 * worth / n**0.5
+    scales, first = jnp.concatenate([units, size, size]), worth / n**0.5
 
     def rows(x: Array, values: Array) -> Array:
-        return jnp.where(sided | counts, jnp.concatenate([values, x - lower, upper - x]), 0)
+        return jnp.where(counts, jnp.concatenate([values, x - lower, upper - x]), 0)
 
     def mean(products: Array) -> Array:
         return jnp.sum(jnp.where(sided, products, 0)) / jnp.maximum(jnp.sum(sided), 1)
@@ -87,8 +87,7 @@ def start(problem: Problem, x: Array, size: Array, worth: Array, units: Array, p
         x, slacks, duals = last[:3]
         (_, values), linear = jax.linearize(objective.aux, x)
         pull_back, values = jax.linear_transpose(linear, x), rows(x, values)
-        weights = jnp.where(sided, 1 / (slacks / duals + softness), jnp.where(counts, 1 / softness, 0))
-        weights = jnp.where(sided | (jnp.arange(weights.size) < m), weights, 0)
+        weights = jnp.where(counts, 1 / (jnp.where(sided, slacks / duals, 0) + softness), 0)
         shaped = lagrangian.with_terms(objective, (duals + weights * values)[:m], weights[:m])
         blank = problem.form.blank(x, jnp)
         curvature = blank.evaluate(shaped, x, YES, jnp.zeros(n, bool))[0]
@@ -114,17 +113,14 @@ def start(problem: Problem, x: Array, size: Array, worth: Array, units: Array, p
             return move, jnp.where(sided, wanted - slacks - slacks / duals * change, 0), change
 
         level = mean(slacks * duals)
-        if _PC:
-            _, slip, change = direction(jnp.zeros_like(slacks))
-            a, b = reach(slacks, slip), reach(duals, change)
-            sigma = jnp.clip((mean((slacks + a * slip) * (duals + b * change)) / level) ** 2, _PC * 1e-2, 0.5)
-            move, slip, change = direction(jnp.nan_to_num(sigma) * level - a * b * slip * change)
-        else:
-            move, slip, change = direction(jnp.full_like(slacks, _CENTRING * level))
+        _, slip, change = direction(jnp.zeros_like(slacks))
+        primal, dual = reach(slacks, slip), reach(duals, change)
+        share = (mean((slacks + primal * slip) * (duals + dual * change)) / level) ** 2
+        aim = jnp.clip(jnp.nan_to_num(share), *_CENTRING) * level - primal * dual * slip * change
+        move, slip, change = direction(aim)
         primal, dual = reach(slacks, slip), reach(duals, change)
         error = jnp.maximum(jnp.max(jnp.abs(values - slacks) / (scales + slacks)), level / first)
-        error = jnp.maximum(error, jnp.max(jnp.abs(move) / size) ** 2 * _END)
-        if _DBG: jax.debug.print("{} f {:.9e} mu {:.1e} inf {:.1e} mv {:.1e} a {:.1e} {:.1e} sh {:.0e}", last.count, objective.aux(x)[0], level / first, jnp.max(jnp.abs(values - slacks) / scales), jnp.max(jnp.abs(move) / size), primal, dual, shift)
+        error = jnp.maximum(error, jnp.max(jnp.abs(move) / size) ** 2 * _TOLERANCE)
         return _Iterate(
             jnp.clip(x + primal * move, lower, upper),
             slacks + primal * slip,
@@ -139,7 +135,7 @@ def start(problem: Problem, x: Array, size: Array, worth: Array, units: Array, p
     slacks = jnp.abs(rows(x, objective.aux(x)[1]))
     slacks = jnp.where(sided, slacks.at[:m].max(_INSIDE * units), 0)
     begun = _Iterate(x, slacks, jnp.where(sided, first / slacks, 0), 0 * first, 1 + 0 * first, integer(0))
-    tolerance = _END * eps**0.5
+    tolerance = _TOLERANCE * eps**0.5
     last = lax.while_loop(lambda i: (i.error > tolerance) & (i.count < _MOST_STEPS), advance, begun)
 
     active = sided & (last.slacks / scales < last.duals * scales / first)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer, norm, select
-from optiq_optax._optiq.constraints import interior, lagrangian
+from optiq_optax._optiq.constraints import interior, lagrangian, walls
 from optiq_optax._optiq.core import bounds
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -29,12 +29,11 @@ _REMEMBERED = 1 / 64
 # The first penalty on such a change of c is this many times that of f.
 _FIRST_STIFFNESS = 1.0
 # φ is low enough once a step gains less than this share of the penalty that is left.
-_ROUGH = 0.1
+_ROUGH = 0.03
 # The stiffness stays if the gap shrinks to the first share, and rises tenfold if to the second.
-_FAST, _STUCK = 0.05, 0.9
-_WALLS = 12
-_KP=.5;_KH=1.
-import os; exec(os.environ.get('T',''))
+_FAST, _STUCK = 0.01, 0.9
+# The stiffness is eps to minus these powers: during interior steps, and after them.
+_INTERIOR, _AFTER = 0.5, 0.3
 
 
 class Outer(NamedTuple):
@@ -44,6 +43,7 @@ class Outer(NamedTuple):
         multipliers, penalties: λ and ρ.
         values: c at the point that the next step starts from.
         stiffness: ρ, relative to the scales of f and c. It is 0 before the first update.
+        softened: Whether the stiffness has been lowered for a second try at the verdict.
         gap: That at the last update.
         start: The size of each variable at the start.
         anchor: The x of the least violation so far, its λ, and that violation.
@@ -53,6 +53,7 @@ class Outer(NamedTuple):
     penalties: Array
     values: Array
     stiffness: Array
+    softened: Array
     gap: Array
     start: Array
     anchor: tuple[Array, Array, Array]
@@ -75,36 +76,14 @@ class Constraints:
 
     def blank(self, x: Any, xp: Any) -> Outer:
         zeros, far = xp.zeros(self.rows.size, x.dtype), xp.full(self.rows.size, np.inf, x.dtype)
-        return Outer(zeros, zeros, zeros, x.dtype.type(0), far, x, (x, zeros, far))
+        return Outer(zeros, zeros, zeros, x.dtype.type(0), xp.asarray(False), far, x, (x, zeros, far))
 
     def pose(self, problem: Problem, outer: Outer) -> Problem:
         objective = lagrangian.with_terms(problem.objective, outer.multipliers, outer.penalties)
         return dataclasses.replace(problem, objective=objective)
 
     def shorten(self, problem: Problem, state: State, plan: Plan) -> Plan:
-        """The model cannot see a slack inequality, so the step ends just past those in its way."""
-        if lagrangian.is_equality(self.rows).all():
-            return plan
-        outer, step = state.outer, plan.proposal.step
-        ahead = problem.objective.aux(bounds.project(plan.reach, state.point.x + step))[1]
-        margin = outer.values - outer.multipliers / outer.penalties
-        walls = ~lagrangian.is_equality(self.rows) & (margin >= 0) & (ahead < outer.values - margin)
-        walls &= lax.is_finite(ahead)
-        margin, speed = jnp.where(walls, margin, 0), jnp.where(walls, outer.values - ahead, 0)
-        slope = -dot(plan.model.grad, step)
-        bend = jnp.maximum(2 * (slope - plan.predicted), 0)
-
-        def newton(_: Any, share: Array) -> Array:
-            force = jnp.where(share * speed > margin, outer.penalties * speed, 0)
-            better = (slope + dot(force, margin)) / (bend + dot(force, speed))
-            return jnp.fmin(better, share)
-
-        cut = jnp.any(walls) & (slope > 0) & (state.stage <= Stage.TEST)
-        share = lax.fori_loop(0, jnp.where(cut, _WALLS, 0), newton, jnp.ones_like(slope))
-        depth = jnp.maximum(share * speed - margin, 0)
-        fall = share * (slope - share * bend / 2) - dot(outer.penalties * depth, depth) / 2
-        proposal = plan.proposal._replace(step=share * step)
-        return plan._replace(proposal=proposal, predicted=lax.select(cut, fall, plan.predicted))
+        return walls.shorten(problem, state, plan)
 
     def update(self, problem: Problem, old: State, state: State) -> State:
         state = cpu.kernel(_update, problem, old, state)
@@ -116,12 +95,15 @@ class Constraints:
 
 def _skip_ahead(problem: Problem, state: State) -> State:
     """Start where interior steps end, and so near the answer that a stiff penalty does no harm."""
-    outer, x, stiffness = state.outer, state.point.x, problem.eps**-_KP
+    outer, x = state.outer, state.point.x
+    stiffness = x.dtype.type(problem.eps**-_AFTER)
     size = jnp.maximum(outer.start, jnp.mean(outer.start))
     worth, units = _scales(problem, x, size, outer.start)
-    penalties = stiffness * worth / units / units
-    found, x, multipliers, count = interior.start(problem, x, size, worth, units, penalties)
-    near = outer._replace(multipliers=multipliers, penalties=penalties * _KH, stiffness=_KH * stiffness + 0 * worth)
+    natural = worth / units / units
+    found, x, multipliers, count = interior.start(
+        problem, x, size, worth, units, natural * problem.eps**-_INTERIOR
+    )
+    near = outer._replace(multipliers=multipliers, penalties=stiffness * natural, stiffness=stiffness)
     state = state._replace(num_hessians=state.num_hessians + count)
     return select(found, _begin(state._replace(outer=near), x, jnp.inf, NO), state)
 
@@ -159,21 +141,26 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
     stuck = ~(ratio < _STUCK) | lost
     hopeless = stuck & ended & (outer.stiffness * eps >= 1) & ~met
     violation = lagrangian.violation(rows, values)
+    # A stiff penalty makes a valley too narrow to follow, or for the verdict to see along.
+    soften = (state.status == Status.STALLED) | (state.status == Status.ILL_CONDITIONED)
+    soften &= met & ~outer.softened & (outer.stiffness > _FIRST_STIFFNESS)
 
     def anew() -> State:
-        growth = jnp.where(stuck, 100, jnp.where((ratio > _FAST) & ~close, 10, 1))
+        level = lost | (stuck & ~(ratio > 1 / _STUCK) & ~met)
+        growth = jnp.where(level, 100, jnp.where((ratio > _FAST) & ~close, 10, 1))
+        growth = jnp.where(soften, outer.stiffness**-0.75, growth)
         stiffness = jnp.clip(growth * outer.stiffness, _FIRST_STIFFNESS, 1 / eps)
         multipliers = outer.multipliers - outer.penalties * gap
         multipliers = jnp.where(lagrangian.is_equality(rows), multipliers, jnp.maximum(multipliers, 0))
         here = x, multipliers, violation
         share = norm(violation / units) / norm(outer.anchor[2] / units)
-        back = lost | (stuck & (share > 2))
+        back = lost | (level & (share > 2))
         anchor = select(first | ((share <= 1) & ~lost), here, outer.anchor)
         point, multipliers, _ = select(back, anchor, here)
         fitted = lax.select(back, outer.penalties / outer.stiffness, worth / units / units)
         penalties = stiffness * fitted
-        last = jnp.where(first | back, jnp.inf, gap)
-        new = Outer(multipliers, penalties, values, stiffness, last, start, anchor)
+        last = jnp.where(first | back | soften, jnp.inf, gap)
+        new = Outer(multipliers, penalties, values, stiffness, outer.softened | soften, last, start, anchor)
         rise = lagrangian.penalty(rows, values, multipliers, penalties)
         rise -= lagrangian.penalty(rows, values, outer.multipliers, outer.penalties)
         return _begin(state._replace(outer=new), point, jnp.where(back, jnp.inf, rise), back)
@@ -188,7 +175,7 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
         return state._replace(status=status)
 
     # A point that seems stuck may be a saddle of φ, so it waits for the verdict.
-    return lax.cond(first | ~(met | hopeless | (stuck & ~ended)), anew, as_it_is)
+    return lax.cond(first | soften | ~(met | hopeless | (stuck & ~ended)), anew, as_it_is)
 
 
 def _begin(state: State, x: Array, rise: Array, afresh: Array) -> State:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import dot, first_case
-from optiq_optax._optiq.core import rounding, settling
+from optiq_optax._optiq.core import bounds, rounding, settling
 from optiq_optax._optiq.core.krylov import Estimate
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -102,10 +102,15 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     floor += problem.eps**2 * jnp.abs(state.point.value)
     length = _PROBE_DISTANCE * lax.sqrt(2 * jnp.abs(plan.predicted) + floor)
     offset, force = (jnp.where(moving, length * part, 0) for part in (plan.probe, plan.force))
+    if problem.box is not None:  # Variables so near a bound stay out of it.
+        cut = jnp.where(bounds.touches(problem.box, model.x, jnp.abs(offset)), offset, 0)
+        offset, force = offset - cut, force - jnp.where(moving, model.curvature.multiply(cut), 0)
     if problem.matrix_free and problem.gtol is not None:  # Only negative curvature counts.
         return Probe(offset, force, plan.hidden.flat == 0, own.dtype.type(-1), own.dtype.type(0))
     holds = (plan.proposal.control <= block.least_damping(own)) & (plan.hidden.flat == 0)
-    holds &= jnp.all((moving & (own > 0)) | ~model.free)
+    # A variable that the step leaves on a bound was in the block that was first found definite.
+    resting = bounds.touches(problem.box, model.x + plan.proposal.step, plan.rounding.x)
+    holds &= jnp.all(((moving | resting) & (own > 0)) | ~model.free)
     return Probe(offset, force, holds, *[own.dtype.type(1)] * 2)
 
 

@@ -1,5 +1,6 @@
 """Hessian patterns: reading, detecting and colouring them."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -59,11 +60,17 @@ class Sparsity:
         return f"Sparsity(shape={self.shape}, nnz={self.nnz}, num_colours={self.num_colours})"
 
 
-def as_sparsity(pattern: Any, objective: Objective) -> Sparsity:
-    """Analyse whatever was passed as `sparsity`."""
+def as_sparsity(pattern: Any, objective: Objective, constrained: bool) -> Sparsity:
+    """Analyse whatever was passed as `sparsity`. It may lack what constraints add to f's."""
     if isinstance(pattern, str) and pattern == "auto":
         return detect(objective)
-    return read(pattern, objective.program.layout.size)
+    given = read(pattern, objective.program.layout.size)
+    if constrained and not isinstance(given.rows, jax.core.Tracer):
+        with contextlib.suppress(ValueError):  # Each Hessian is checked against the pattern.
+            found = detect(objective)
+            rows, columns = np.hstack([[each.rows, each.columns] for each in (given, found)])
+            return analyse(rows, columns, given.shape[0])
+    return given
 
 
 def read(pattern: Any, n: int | None = None) -> Sparsity:

@@ -15,7 +15,7 @@ from optiq_optax._optiq.constraints import answer
 from optiq_optax._optiq.core import loop
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import State
-from optiq_optax._optiq.frontends import implicit, uncertainty
+from optiq_optax._optiq.frontends import implicit, implicit_multipliers, uncertainty
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.tracing import cpu
 from optiq_optax._optiq.tracing.cache import compiled, compiled_with_derivatives
@@ -92,7 +92,7 @@ def _part(problem: Problem, state: State, trips: Array) -> tuple[State, Any, Any
 @compiled
 def _final_outputs(problem: Problem, state: State) -> tuple[Point, "_Outputs"]:
     if problem.layer:
-        return _with_multipliers(problem, answer.read(problem, state, state.best.x))
+        return _with_multipliers(problem, answer.read(problem, state))
     return state.best, _outputs(problem, state, state.best.x, state.curvature.entries)
 
 
@@ -129,7 +129,7 @@ def _with_final_hessian(problem: Problem, state: State) -> State:
 
 def _result(problem: Problem, state: State) -> Result:
     if problem.layer:
-        found = answer.differentiable(problem, state, implicit.differentiable)
+        found = implicit_multipliers.differentiable(problem, state)
         best, outputs = _with_multipliers(problem, found)
     else:
         best, entries = implicit.differentiable(problem, state)

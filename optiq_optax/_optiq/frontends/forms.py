@@ -47,7 +47,8 @@ def choose(solver: "OptiQ", objective: Objective) -> Form:
         )
     if solver.sparsity is not None:
         derived = dataclasses.replace(objective, hessian_data=None)
-        return SparseForm(as_sparsity(solver.sparsity, derived))
+        constrained = (solver.equalities, solver.inequalities) != (None, None)
+        return SparseForm(as_sparsity(solver.sparsity, derived, constrained))
     return WideForm(m) if wide else DenseForm()
 
 

@@ -44,10 +44,6 @@ def _jvp(fixed: int, primals: tuple[Problem, State], tangents: tuple[Problem, An
     data = tangents[0].objective
     data = dataclasses.replace(data, arguments=data.arguments[: len(data.arguments) - fixed])
 
-    # Data that does not change is not differentiated: f may have no derivative in it.
-    def nonzero(tree: Any) -> dict[int, Array]:
-        return {i: leaf for i, leaf in enumerate(jax.tree.leaves(tree)) if not _is_zero(leaf)}
-
     changes = nonzero(data), nonzero(tangents[0].box)
     # With values for its inputs this derivative is the last, and goes no further than H's.
     last = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(primals))
@@ -102,6 +98,11 @@ def _tangent(
         hessian = jnp.full_like(state.curvature.entries, jnp.nan) * jnp.sum(move)
     point = Point(move, value * solved, (forcing + multiply(response)) * solved)
     return point, hessian
+
+
+def nonzero(tangents: Any) -> dict[int, Array]:
+    """By index. Data that does not change is not differentiated: f may have no derivative in it."""
+    return {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangents)) if not _is_zero(leaf)}
 
 
 def _is_zero(tangent: Any) -> bool:

@@ -34,7 +34,8 @@ class _Line(NamedTuple):
 class _Slopes:
     """Derivatives along the axes from `order + 1` points. Each call starts from the last steps.
 
-    The steps suit the curvature: the second difference of f, or the first of its gradient.
+    The steps suit the curvature: the second difference of f or of a vector's first entry, or the
+    first of a gradient.
     """
 
     def __init__(self, function: Callable[[np.ndarray], Any], box: Any, order: int) -> None:
@@ -74,7 +75,7 @@ class _Slopes:
         powers = np.vander((nodes - x[i]) / step, increasing=True)
         slope = np.linalg.inv(powers)[1] @ (values - here) / step
 
-        own = values if values.ndim == 1 else values[:, i]
+        own = values if values.ndim == 1 else values[:, i if self.order == 2 else 0]
         sizes = [np.abs(np.diff(own, k)).mean() for k in range(1, self.order + 1)]
         # Where f is nearly linear its slope stands in for the curvature.
         signal = sizes[half - 1] + (half > 1) * 1e-3 * sizes[0]
@@ -130,6 +131,24 @@ class FromValues:
         return matrix
 
 
+class FromVectors:
+    """A Jacobian from 4n values, to fourth order, with steps that suit a sum of its rows."""
+
+    def __init__(self, fun: Callable[[np.ndarray], np.ndarray], box: Any, x0: np.ndarray) -> None:
+        sizes = np.fmax(np.abs(fun(x0)), 1)
+        weights = np.random.default_rng(0).uniform(1, 2, sizes.size) / sizes
+
+        def with_sum(x: np.ndarray) -> np.ndarray:
+            values = fun(x)
+            return np.append(weights @ values, values)
+
+        self.slopes = _Slopes(with_sum, box, 4)
+
+    def jacobian(self, x: np.ndarray) -> np.ndarray:
+        here = self.slopes.function(x)
+        return np.array([self.slopes.along(x, here, i).slope[1:] for i in range(x.size)]).T
+
+
 class FromGradients:
     """The Hessian, to second order from 2n gradients. If `sparse`, its zeros take no memory."""
 
@@ -146,7 +165,7 @@ class FromGradients:
         return (matrix + matrix.T) / 2
 
     def product(self, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        """The Hessian times `vector`, from the two ends of a move that is centred where it can be."""
+        """The Hessian times `vector`, from the ends of a move that is centred if it can be."""
         lower, upper = self.slopes.lower, self.slopes.upper
         room = np.minimum(self.slopes.first_step * np.maximum(np.abs(x), 1), upper - lower)
         share = np.max(np.abs(vector) / np.where(room > 0, room, np.inf))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +13,8 @@ import scipy.sparse
 import scipy.sparse.linalg
 from jax import Array
 
-from optiq_optax._optiq.arrays import dot
-from optiq_optax._optiq.frontends.numpy_differences import FromGradients, FromValues
+from optiq_optax._optiq.arrays import dot, matvec
+from optiq_optax._optiq.frontends.numpy_differences import FromGradients, FromValues, FromVectors
 from optiq_optax._optiq.tracing.host import host_call
 
 _HANDLES = itertools.count()
@@ -28,6 +29,7 @@ class Functions:
         calls: How often each has been called.
         uses_jax: Whether any has returned a JAX array.
         pattern: Every entry that a sparse `hess` has stored so far.
+        constraints: For each, its values, its Jacobian, and that matrix's change along a move.
         error: An exception cannot cross compiled code. It waits here while NaN ends the solve.
     """
 
@@ -39,6 +41,7 @@ class Functions:
         self.error: BaseException | None = None
         self._from_values = FromValues(self.value, box)
         self._from_gradients = FromGradients(self.grad, box, sparse)
+        self._box, self.constraints = box, list[dict[str, Callable[..., np.ndarray]]]()
         self._last: tuple[np.ndarray, Any] | None = None
 
     def _call(self, name: str, shape: tuple[int, ...], *inputs: np.ndarray) -> Any:
@@ -89,9 +92,28 @@ class Functions:
     def difference(self, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
         return self._from_gradients.product(x, vector)
 
+    def add_constraint(self, fun: Any, jac: Any, args: Any, x0: np.ndarray) -> tuple[int, int]:
+        """Its index in `constraints`, and its number of rows."""
 
-def _on_host(method: Callable[..., np.ndarray], rank: int) -> Callable[..., Array]:
-    """`method` as a JAX function of `(x, handle, *others)`, whose result has so many axes."""
+        def values(x: np.ndarray) -> np.ndarray:
+            return np.array(fun(x.copy(), *args), float).ravel()
+
+        def given(x: np.ndarray) -> np.ndarray:
+            matrix = jac(x.copy(), *args)
+            matrix = matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
+            return np.array(matrix, float).reshape(count, x.size)
+
+        count = values(x0).size
+        jacobian = given if callable(jac) else FromVectors(values, self._box, x0).jacobian
+        change = FromGradients(jacobian, self._box, sparse=False).product
+        self.constraints.append({"values": values, "jacobian": jacobian, "change": change})
+        return len(self.constraints) - 1, count
+
+
+def _on_host(
+    method: Callable[..., np.ndarray], rank: int, leading: tuple[int, ...] = ()
+) -> Callable[..., Array]:
+    """`method` as a JAX function of `(x, handle, *others)`. After `leading`, it has `rank` axes."""
 
     def call(x: np.ndarray, handle: np.ndarray, *others: np.ndarray) -> np.ndarray:
         functions = _OPEN[int(handle)]
@@ -102,9 +124,9 @@ def _on_host(method: Callable[..., np.ndarray], rank: int) -> Callable[..., Arra
                     return method(functions, x, *others)
         except BaseException as error:
             functions.error = error
-        return np.full(x.shape * rank, np.nan)
+        return np.full(leading + x.shape * rank, np.nan)
 
-    return lambda x, *rest: host_call(call, x.shape * rank, x, *rest)
+    return lambda x, *rest: host_call(call, leading + x.shape * rank, x, *rest)
 
 
 def with_derivatives(
@@ -124,9 +146,23 @@ by_products = with_derivatives(_value, _grad, _on_host(Functions.product, 1))
 by_differences = with_derivatives(_value, _grad, _on_host(Functions.difference, 1))
 
 
+@functools.cache
+def constraint(index: int, count: int) -> Callable[..., Array]:
+    """The constraint with this index and number of rows, as a function of `(x, handle)`."""
+
+    def part(name: str, rank: int) -> Callable[..., Array]:
+        return _on_host(lambda own, *inputs: own.constraints[index][name](*inputs), rank, (count,))
+
+    values, jacobian = jax.custom_jvp(part("values", 0)), jax.custom_jvp(part("jacobian", 1))
+    change = part("change", 1)
+    values.defjvps(lambda move, _, x, handle: matvec(jacobian(x, handle), move), None)
+    jacobian.defjvps(lambda move, _, x, handle: change(x, handle, move), None)
+    return values
+
+
 @contextlib.contextmanager
 def opened(functions: Functions) -> Iterator[np.ndarray]:
-    """The handle for the three above. Leaving raises whatever the functions raised."""
+    """The handle for the functions above. Leaving raises whatever the functions raised."""
     handle = next(_HANDLES)
     _OPEN[handle] = functions
     try:

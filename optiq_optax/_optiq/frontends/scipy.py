@@ -15,7 +15,7 @@ import scipy.sparse.linalg
 
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
-from optiq_optax._optiq.frontends import driver, forms, numpy_objective
+from optiq_optax._optiq.frontends import driver, forms, numpy_objective, scipy_constraints
 from optiq_optax._optiq.frontends.box import as_box
 from optiq_optax._optiq.frontends.minimize import OptiQ, problem_for
 from optiq_optax._optiq.frontends.numpy_objective import Functions
@@ -58,7 +58,8 @@ def scipy_method(
         An `OptimizeResult`. Its `status` is a `Status` code, or 99 if `callback` stopped the
         solve. `hess_inv` inverts `hess` in the variables that no bound holds, and is 0 in the
         others. It is a `LinearOperator` if `hess` is sparse. Both are `None` if the solve was
-        matrix-free.
+        matrix-free or had constraints. With those, `maxcv` is the largest violation, and
+        `multipliers` has the equalities' and then the inequalities', as from SLSQP.
 
     Examples:
         >>> import scipy.optimize as so
@@ -71,8 +72,6 @@ def scipy_method(
     """
     import scipy.optimize  # Slow to import, and every caller has imported it already.
 
-    if constraints:
-        raise ValueError("OptiQ handles bounds but not constraints. Use SLSQP or trust-constr.")
     if unknown := [name for name in options if name not in _SETTINGS]:
         message = f"Unknown solver options: {', '.join(unknown)}"
         warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=3)
@@ -98,10 +97,12 @@ def scipy_method(
     observer, x0 = None if callback is None else report, np.clip(x0, lower, upper)
     given = {"fun": fun, "jac": jac, "hess": hess, "hessp": hessp}
     functions = Functions(given, args, box, solver.sparsity is not None)
-    with jax.enable_x64():
+    with jax.enable_x64(), numpy_objective.opened(functions) as handle:
+        limits = scipy_constraints.read(constraints, functions, x0)
+        solver = dataclasses.replace(solver, **scipy_constraints.as_keywords(limits, handle))
         objective = _in_jax(functions, x0, solver)
         if objective is None:
-            result, stopped = _solve_on_host(solver, functions, x0, observer)
+            result, stopped = _solve_on_host(solver, functions, handle, x0, observer)
         else:
             result, stopped = _solve(solver, objective[0], x0, objective[1], observer)
 
@@ -113,7 +114,12 @@ def scipy_method(
     held = ((x == lower) & (grad > 0)) | ((x == upper) & (grad < 0)) | (lower == upper)
     calls = functions.calls if objective is None else {}
     outcome = {"status": int(result.status), "success": bool(result.success)}
+    extras = {}
+    if limits:
+        multipliers = np.concatenate(jax.tree.leaves(result.multipliers))
+        extras = {"multipliers": multipliers, "maxcv": float(result.violation)}
     return scipy.optimize.OptimizeResult(
+        **extras,
         x=x,
         fun=float(result.value),
         jac=grad,
@@ -186,13 +192,18 @@ def _in_jax(functions: Functions, x0: np.ndarray, solver: OptiQ) -> tuple[Any, t
 
 
 def _solve_on_host(
-    solver: OptiQ, functions: Functions, x: np.ndarray, report: Callable[..., None] | None
+    solver: OptiQ,
+    functions: Functions,
+    handle: np.ndarray,
+    x: np.ndarray,
+    report: Callable[..., None] | None,
 ) -> tuple[Result, bool]:
     """A sparse `hess` gives the pattern. If entries appear later, the solve goes on with them."""
     if isinstance(solver.sparsity, str):
         raise ValueError("JAX cannot trace fun to detect its sparsity. Pass the pattern itself.")
     follows = (
         solver.sparsity is None
+        and solver.equalities is None
         and solver.method != "sequential"
         and "hess" in functions.given
         and scipy.sparse.issparse(functions.hessian(x))
@@ -210,8 +221,7 @@ def _solve_on_host(
         objective = numpy_objective.by_products if given else numpy_objective.by_differences
     steps: Any = 0
     while True:
-        with numpy_objective.opened(functions) as handle:
-            result, stopped = _solve(solver, objective, x, (handle,), report)
+        result, stopped = _solve(solver, objective, x, (handle,), report)
         x, steps = result.x, steps + result.num_steps
         if not follows or stopped or result.status != Status.BAD_SPARSITY:
             break

@@ -181,8 +181,6 @@ def test_a_callback_can_stop_the_solve():
 
 
 def test_errors():
-    with pytest.raises(ValueError, match="constraints"):
-        minimize(fun=rosen, constraints={"type": "eq", "fun": sum})
     with pytest.raises(ValueError, match="hess must be a function"):
         minimize(fun=rosen, hess="exact")
     with pytest.raises(NameError, match="missing"):
