@@ -76,8 +76,8 @@ class WithNnx:
 
     def step(self, arguments: Callable, state: nnx.State) -> nnx.State:
         model, optimizer = nnx.merge(self.graph, state, copy=True)
-        grad, keywords = arguments(nnx.pure(nnx.state(model)), nnx.pure(optimizer.opt_state))
-        optimizer.update(model, grad, **keywords)
+        grad, keywords = arguments(nnx.as_pure(nnx.state(model)), nnx.as_pure(optimizer.opt_state))
+        optimizer.update(model, jax.tree.map(nnx.Param, grad), **keywords)
         return nnx.state((model, optimizer))
 
     def read(self, state: nnx.State) -> Any:
@@ -109,9 +109,8 @@ def run(item: tuple[str, int, float]) -> list[Row]:
     warm_up, params = next(train("Adam", style.params))
     runs = {optimiser: train(optimiser, params) for optimiser in ("OptiQ", "L-BFGS")}
     curves = {optimiser: [(0.0, float(error(params)))] for optimiser in runs}
-    while (behind := min(curves, key=lambda each: curves[each][-1][0])) and curves[behind][-1][
-        0
-    ] < seconds:
+    while min(curve[-1][0] for curve in curves.values()) < seconds:
+        behind = min(curves, key=lambda each: curves[each][-1][0])
         elapsed, trained = next(runs[behind])  # In turns, so that drift hits both alike.
         curves[behind].append((elapsed, float(error(trained))))
 

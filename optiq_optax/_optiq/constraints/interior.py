@@ -71,7 +71,7 @@ def start(problem: Problem, x: Array, size: Array, worth: Array, units: Array, p
     ends = free & (lower > -np.inf), free & (upper < np.inf)
     counts, sided = (jnp.concatenate([own, *ends]) for own in (np.ones(m, bool), ~equal))
     softness = jnp.concatenate([1 / penalties, jnp.zeros(2 * n, x.dtype)])
-    scales, first = jnp.concatenate([units, size, size]), worth / n**0.5
+    scales, first = jnp.concatenate([units, size, size]), worth
 
     def rows(x: Array, values: Array) -> Array:
         return jnp.where(counts, jnp.concatenate([values, x - lower, upper - x]), 0)

@@ -24,7 +24,7 @@ from optiq_optax._optiq.tracing.objective import Layout, Objective
 
 # The scales of f and c are their changes over so many generic moves, by this share of x's size.
 _PROBES, _REACH = 6, 0.1
-# A variable's size is |x|, plus this share of its size at the start.
+# A variable that shrinks keeps its first size as far as the others do, and at least this share.
 _REMEMBERED = 1 / 64
 # The first penalty on such a change of c is this many times that of f.
 _FIRST_STIFFNESS = 1.0
@@ -32,6 +32,8 @@ _FIRST_STIFFNESS = 1.0
 _ROUGH = 0.03
 # The stiffness stays if the gap shrinks to the first share, and rises tenfold if to the second.
 _FAST, _STUCK = 0.01, 0.9
+# Above this stiffness, times eps, the rounding of the penalty's gradient rivals the gradient of f.
+_BLINDING = 1e-3
 # The stiffness is eps to minus these powers: during interior steps, and after them.
 _INTERIOR, _AFTER = 0.5, 0.3
 
@@ -98,8 +100,8 @@ def _skip_ahead(problem: Problem, state: State) -> State:
     outer, x = state.outer, state.point.x
     stiffness = x.dtype.type(problem.eps**-_AFTER)
     size = jnp.maximum(outer.start, jnp.mean(outer.start))
-    worth, units = _scales(problem, x, size, outer.start)
-    natural = worth / units / units
+    worth, units = _scales(problem, x, size)
+    natural = x.size**0.5 * worth / units / units
     found, x, multipliers, count = interior.start(
         problem, x, size, worth, units, natural * problem.eps**-_INTERIOR
     )
@@ -115,6 +117,7 @@ def _update(problem: Problem, old: State, state: State) -> State:
     gap = lagrangian.gap(rows, values, outer.multipliers, outer.penalties)
     left, running = dot(outer.penalties * gap, gap), state.status == Status.RUNNING
     low = state.moved & (old.best.value - state.best.value < _ROUGH * left)
+    low &= not problem.matrix_free  # Its rough steps may gain little far from a minimum.
     low |= (old.stage == Stage.STEP) & (state.stage == Stage.TEST)
     due = lax.select(running, low & (state.restart.remaining == 0), old.status == Status.RUNNING)
     due |= outer.stiffness == 0
@@ -131,7 +134,8 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
     # With too soft a penalty, φ may have no minimum though f has one where c holds.
     lost = (state.status == Status.UNBOUNDED) | (state.status == Status.ASYMPTOTE)
     lost |= state.status == Status.NONFINITE
-    worth, units = _scales(problem, x, jnp.abs(x) + jnp.where(first, 0, _REMEMBERED) * start, start)
+    least = jnp.clip(jnp.mean(jnp.abs(x)), _REMEMBERED * start, start)
+    worth, units = _scales(problem, x, jnp.maximum(jnp.abs(x), jnp.where(first, start, least)))
 
     error = _REACH * jnp.max(jnp.abs(gap) / units, initial=0)
     ratio = norm(gap / units) / norm(outer.gap / units)
@@ -142,7 +146,8 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
     hopeless = stuck & ended & (outer.stiffness * eps >= 1) & ~met
     violation = lagrangian.violation(rows, values)
     # A stiff penalty makes a valley too narrow to follow, or for the verdict to see along.
-    soften = (state.status == Status.STALLED) | (state.status == Status.ILL_CONDITIONED)
+    blind = (state.status == Status.CONVERGED) & (outer.stiffness * eps > _BLINDING)
+    soften = blind | (state.status == Status.STALLED) | (state.status == Status.ILL_CONDITIONED)
     soften &= met & ~outer.softened & (outer.stiffness > _FIRST_STIFFNESS)
 
     def anew() -> State:
@@ -166,10 +171,12 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
         return _begin(state._replace(outer=new), point, jnp.where(back, jnp.inf, rise), back)
 
     def as_it_is() -> State:
-        infeasible = _REACH * jnp.max(violation / units, initial=0) > eps**0.5
+        earlier = norm(outer.anchor[2] / units) < norm(violation / units)
+        least_violation = lax.select(earlier, outer.anchor[2], violation)
+        infeasible = _REACH * jnp.max(least_violation / units, initial=0) > eps**0.5
         status = first_case(
             (hopeless & infeasible, Status.INFEASIBLE),
-            (hopeless & ~lost, Status.ILL_CONDITIONED),
+            ((hopeless & ~lost) | blind, Status.ILL_CONDITIONED),
             otherwise=state.status,
         )
         return state._replace(status=status)
@@ -204,9 +211,8 @@ def _sizes(x: Array) -> Array:
     return jnp.where(x != 0, jnp.abs(x), jnp.where(typical > 0, typical, 1))
 
 
-def _scales(problem: Problem, x: Array, size: Array, start: Array) -> tuple[Array, Array]:
-    """How much f and each c change near x. One that does not change gets its size, or else 1."""
-    size = jnp.where(size > 0, size, start)
+def _scales(problem: Problem, x: Array, size: Array) -> tuple[Array, Array]:
+    """How much f changes near x for each variable, and each c in all. If not at all, by its size."""
     signs = generic_vector(jnp.zeros(_PROBES * x.size, x.dtype)).reshape(_PROBES, -1)
 
     def evaluate(sign: Array) -> Array:
@@ -220,4 +226,4 @@ def _scales(problem: Problem, x: Array, size: Array, start: Array) -> tuple[Arra
     scales = jnp.mean(jnp.where(lax.is_finite(changes), changes, 0), axis=0)
     own = jnp.where(lax.is_finite(table[0]) & (table[0] != 0), jnp.abs(table[0]), 1)
     scales = jnp.where(scales > 0, scales, own)
-    return scales[-1], scales[:-1]
+    return scales[-1] / x.size**0.5, scales[:-1]

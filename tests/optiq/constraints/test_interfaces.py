@@ -50,7 +50,7 @@ def test_pytrees_vmap_and_a_derivative_in_float32():
     assert_allclose(result.multipliers[1]["disc"], [1.5, 0], atol=1e-5)
     assert_allclose(result.multipliers[1]["far"], np.zeros((2, 2)))
     assert_allclose(slope.multipliers[1]["disc"], [-1.25, 0], atol=1e-4)
-    assert_allclose(slope.value, [-6, 0], atol=1e-4)
+    assert_allclose(slope.value, [-6, 0], rtol=1e-4)
     with pytest.raises(ValueError, match="no covariance"):
         result.standard_errors()
 
