@@ -83,6 +83,10 @@ MINIMA = {
     **ONE_MINIMUM,
     "saddle": Case(lambda a, b: a**2 - b**2 + b**4, (0, 0), -0.25),
     "into a saddle": Case(lambda a, b: a**2 - b**2 + b**4, (2, 0), -0.25),
+    "a hair from a saddle": Case(lambda a, b: 1e3 * a**2 + (b**2 - 1) ** 2, (1, 1e-12), 0.0),
+    "a hair from a rotated saddle": Case(
+        lambda a, b: (a + b) ** 2 + ((a - b) ** 2 - 1) ** 2 / 9, (1e-12, 1e-12), 0.0
+    ),
     "maximum": Case(lambda a, b: cos(a) + cos(b), (0, 0), -2.0),
     "saddle with no diagonal": Case(lambda a, b: a * b + (a**4 + b**4) / 4, (0, 0), -0.5),
     "shallow saddle": Case(lambda a, b: 1e4 * (a - 1) ** 2 + 1e-2 * (b**2 - 1) ** 2, (3, 0), 0.0),

@@ -58,6 +58,14 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     return (state.memory.descents >= CREEP) | hidden
 
 
+def widened(problem: Problem, state: State, plan: Plan) -> Array:
+    """`Memory.start`. Where H is indefinite, a variable too near 0 for f to feel gets a wider one."""
+    own, size, noise = jnp.abs(plan.model.diagonal), plan.rounding.size, plan.rounding.value
+    felt = lax.sqrt(LEVEL * noise / own) / _DISTANCE
+    widens = (plan.proposal.control > problem.eps**0.5) & (size < _DISTANCE * felt)
+    return jnp.where(widens & (felt < jnp.maximum(jnp.max(size), 1)), felt, state.memory.start)
+
+
 def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restart:
     """The restarts for a point at which the noise in f has been `measured`."""
     here, eps, estimated = state.point, problem.eps, plan.rounding

@@ -139,6 +139,7 @@ def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> O
         quiescent=lax.select(regular, plan.proposal.quiescent, memory.quiescent),
         control=jnp.where(gains, FRESH, memory.control),
         noisy=memory.noisy + 1,
+        start=restarts.widened(problem, state, plan),
     )
     restarting = state.restart.remaining > 0
     doubt = lax.select(restarting, state.restart.doubt, restarts.doubt(problem, state, plan))
