@@ -21,7 +21,7 @@ _CONSTRAINED = "_constrained_minimisation", "_quadratic_problems"
 
 
 def _module(name: str) -> ModuleType:
-    """One module of `sif2jax.cutest`. Its parents' `__init__` files take minutes, and are skipped."""
+    """One module of `sif2jax.cutest`. Its parents' slow `__init__` files are skipped."""
     parts = ["sif2jax", "cutest", *name.split(".")]
     for depth in range(1, len(parts)):
         package, folder = ".".join(parts[:depth]), _ROOT.joinpath(*parts[1:depth])

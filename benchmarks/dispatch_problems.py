@@ -13,7 +13,7 @@ from benchmarks.grid_problems import ArrayOps
 
 
 class Network(NamedTuple):
-    """In per unit. The variables are every bus's angle and magnitude, then each generator's P and Q.
+    """In per unit. The variables are the buses' angles and magnitudes, then generators' P and Q.
 
     Attributes:
         near, far: The buses at the two ends of each branch, which is listed from both.
@@ -87,7 +87,9 @@ def _flows(x: Any, network: Network, ops: Any) -> tuple[Any, Any]:
     (angle, magnitude, _, _), (g, b) = _parts(x, network), network.across
     here, turn = magnitude[network.near], angle[network.near] - angle[network.far]
     cos, sin = (here * magnitude[network.far] * part(turn) for part in (ops.cos, ops.sin))
-    return here**2 * network.own[0] + cos * g + sin * b, sin * g - cos * b - here**2 * network.own[1]
+    return here**2 * network.own[0] + cos * g + sin * b, sin * g - cos * b - here**2 * network.own[
+        1
+    ]
 
 
 def cost(x: Any, network: Network, ops: Any = ArrayOps) -> Any:

@@ -32,7 +32,9 @@ def load(name: str) -> tuple[Problem, float | None]:
 
 def solve(problem: Problem, x0: np.ndarray, constrained: bool = True) -> oq.Result:
     constraints = {"equalities": problem.equalities, "inequalities": problem.inequalities}
-    return oq.minimize(problem.fun, x0, bounds=problem.bounds, **(constraints if constrained else {}))
+    return oq.minimize(
+        problem.fun, x0, bounds=problem.bounds, **(constraints if constrained else {})
+    )
 
 
 def checker(problem: Problem) -> Callable:
@@ -85,14 +87,20 @@ def run(name: str) -> list[Row]:
 
 
 def first_call(name: str) -> list[Row]:
-    """Outside `jit`. Without its constraints the problem may have no minimum, so it takes no step."""
+    """Outside `jit`. The problem without constraints may have no minimum, so takes no step."""
     problem = load(name)[0]
-    free = harness.timed(lambda: oq.minimize(problem.fun, problem.x0, bounds=problem.bounds, max_steps=0))
-    return [{"problem": name, "ratio": harness.timed(lambda: solve(problem, problem.x0))[1] / free[1]}]
+    free = harness.timed(
+        lambda: oq.minimize(problem.fun, problem.x0, bounds=problem.bounds, max_steps=0)
+    )
+    return [
+        {"problem": name, "ratio": harness.timed(lambda: solve(problem, problem.x0))[1] / free[1]}
+    ]
 
 
 def is_false(row: Row) -> bool:
-    return row["success"] and not (row["violation"] <= TOLERANCE and row["residual"] <= 1e3 * TOLERANCE)
+    return row["success"] and not (
+        row["violation"] <= TOLERANCE and row["residual"] <= 1e3 * TOLERANCE
+    )
 
 
 def main() -> None:

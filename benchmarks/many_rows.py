@@ -18,7 +18,9 @@ def model(weights: jax.Array, features: jax.Array) -> jax.Array:
 
 @jax.jit
 def fit(data: tuple[jax.Array, jax.Array]) -> oq.Result:
-    return oq.least_squares(lambda w, row: model(w, row[0]) - row[1], np.zeros(PARAMETERS), data=data)
+    return oq.least_squares(
+        lambda w, row: model(w, row[0]) - row[1], np.zeros(PARAMETERS), data=data
+    )
 
 
 def run(rows: int) -> list[Row]:
@@ -31,7 +33,10 @@ def run(rows: int) -> list[Row]:
     memory = compiled.memory_analysis()
     return [
         {"rows": rows, "solved": bool(result.success), "Hessians": int(result.num_hessians)}
-        | {"seconds": seconds, "µs a row and Hessian": 1e6 * seconds / rows / int(result.num_hessians)}
+        | {
+            "seconds": seconds,
+            "µs a row and Hessian": 1e6 * seconds / rows / int(result.num_hessians),
+        }
         | {"MB beyond the data": (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6}
     ]
 

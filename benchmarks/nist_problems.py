@@ -64,9 +64,9 @@ def read(path: Path) -> Fit:
     left, right = (
         " ".join(side.split()).replace("[", "(").replace("]", ")") for side in formula.groups()
     )
-    if unknown := set(re.findall(r"\b[A-Za-z_]\w*", right)) - {*_NAMES, "pi"}:
-        if not all(re.fullmatch(r"b\d+|x\d*", word) for word in unknown):
-            raise ValueError(f"The model in {path} uses more than arithmetic: {right}")
+    unknown = set(re.findall(r"\b[A-Za-z_]\w*", right)) - {*_NAMES, "pi"}
+    if not all(re.fullmatch(r"b\d+|x\d*", word) for word in unknown):
+        raise ValueError(f"The model in {path} uses more than arithmetic: {right}")
     table = np.array([row.split() for row in re.findall(r"^\s*b\d+ =(.*)$", text, re.M)], float)
     header, *rows = text.rpartition("Data:")[2].strip().splitlines()
     data = dict(zip(header.split(), np.loadtxt(rows, unpack=True), strict=True))

@@ -127,7 +127,7 @@ def scipy_peer(
             result = scipy.optimize.minimize(
                 evaluate, np.asarray(x0), jac=True, callback=stop, options=options, **how
             )
-        except (ValueError, UnboundLocalError, np.linalg.LinAlgError):  # It met a NaN.
+        except ValueError, UnboundLocalError, np.linalg.LinAlgError:  # It met a NaN.
             return Outcome(reached[0], options["maxiter"], MAX_HESSIANS)
         return Outcome(result.x, result.nit, result.get("nhev", 0))
 

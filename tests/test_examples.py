@@ -22,7 +22,11 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(pytest.param(page, marks=pytest.mark.slow) for page in PAGES[1:])],
+    ids=lambda page: page.name,
+)
 def test_page(page):
     namespace = {}
     for block in BLOCK.findall(page.read_text()):
@@ -30,6 +34,7 @@ def test_page(page):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 def test_docstrings():
     names = [info.name for info in pkgutil.walk_packages(optiq_optax.__path__, "optiq_optax.")]
     outcomes = [doctest.testmod(importlib.import_module(name)) for name in names]
@@ -47,6 +52,7 @@ def test_notebook(path, monkeypatch):
     nbclient.execute(notebook, cwd=ROOT)
 
 
+@pytest.mark.slow
 def test_quick_start():
     command = [sys.executable, "-m", "benchmarks.quickstart"]
     output = subprocess.check_output(command, cwd=ROOT, text=True)

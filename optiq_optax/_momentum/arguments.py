@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from optiq_optax._momentum.core import Options
 from optiq_optax._momentum.rule import Hyperparameters, Rule
 from optiq_optax._momentum.sums import AxisName
 from optiq_optax._momentum.transformation import Momentum
-
-Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 _DECAY = ("in [0, 1)", lambda x: 0 <= x < 1)
 _NON_NEGATIVE = ("finite and at least 0", lambda x: 0 <= x < math.inf)
@@ -127,7 +125,7 @@ class _StaticShapeSignature(inspect.Signature):
         return bound
 
 
-def with_static_shape(factory: Factory) -> Factory:
+def with_static_shape[Factory: Callable[..., Any]](factory: Factory) -> Factory:
     """Lets `optax.inject_hyperparams` wrap `factory` without `static_args`, even under `jit`.
 
     That wrapper binds the factory's signature, then traces every Python number and calls every

@@ -63,7 +63,7 @@ class Block(NamedTuple):
             stride *= length
         return ranks
 
-    def split_longest_axis(self) -> "Block":
+    def split_longest_axis(self) -> Block:
         """That axis as two, padded with zeros if need be."""
         values, shape, start, _ = self
         axis = int(np.argmax(shape))

@@ -7,7 +7,7 @@ because sharding needs it. `tests/momentum/test_xla.py` and `sharded.py` pin the
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optiq_optax._momentum.arithmetic import Terms, contract, one_hot, times
 from optiq_optax._momentum.blocks import Block, Fold
-
-Tree = TypeVar("Tree")
 
 # Up to this many values are added one by one, which is accurate to about 1e-6 in float32.
 _MAX_RUN = 4096
@@ -43,7 +41,7 @@ def split_like(parameter: jax.Array, zeros: jax.Array) -> jax.Array:
     return zeros
 
 
-def replicated(function: Callable[..., Tree], *arrays: jax.Array) -> Tree:
+def replicated[Tree](function: Callable[..., Tree], *arrays: jax.Array) -> Tree:
     """`function(*arrays)` on every device. On an explicit mesh, the compiler splits the work."""
     for mesh in (jax.typeof(x).sharding.mesh for x in arrays):
         if mesh.explicit_axes:

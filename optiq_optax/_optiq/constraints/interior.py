@@ -1,8 +1,8 @@
 """A start for a large problem: primal-dual interior steps, which find the active set all at once.
 
 Minimising φ would meet hundreds of inequalities and bounds a few at a time. The matrix of an
-interior step is the Hessian of φ for other λ and ρ, so any curvature form factors it. The steps have
-no line search: if they do not converge, the solve starts from x0 as if they had not been taken.
+interior step is the Hessian of φ for other λ and ρ, so any curvature form factors it. There is
+no line search: if the steps do not converge, the solve starts from x0 without them.
 """
 
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ class _Iterate(NamedTuple):
     duals: Array
     shift: Array
     error: Array
-    count: Array
+    count: Array  # type: ignore[assignment]
 
 
 def serves(problem: Problem) -> bool:
@@ -63,10 +63,14 @@ def serves(problem: Problem) -> bool:
 
 
 @full_precision()
-def start(problem: Problem, x: Array, size: Array, worth: Array, units: Array, penalties: Array) -> Start:
+def start(
+    problem: Problem, x: Array, size: Array, worth: Array, units: Array, penalties: Array
+) -> Start:
     """`worth` and `units` are the scales of f and c. `penalties` regularise the constraints."""
     n, m, eps, objective = x.size, units.size, problem.eps, problem.objective
-    lower, upper = (jnp.broadcast_to(side, n).astype(x.dtype) for side in problem.box or bounds.OPEN)
+    lower, upper = (
+        jnp.broadcast_to(side, n).astype(x.dtype) for side in problem.box or bounds.OPEN
+    )
     free, equal = lower < upper, lagrangian.is_equality(problem.layer.rows)
     ends = free & (lower > -np.inf), free & (upper < np.inf)
     counts, sided = (jnp.concatenate([own, *ends]) for own in (np.ones(m, bool), ~equal))
@@ -134,7 +138,9 @@ def start(problem: Problem, x: Array, size: Array, worth: Array, units: Array, p
     x = jnp.clip(x, lower + margin, upper - margin)
     slacks = jnp.abs(rows(x, objective.aux(x)[1]))
     slacks = jnp.where(sided, slacks.at[:m].max(_INSIDE * units), 0)
-    begun = _Iterate(x, slacks, jnp.where(sided, first / slacks, 0), 0 * first, 1 + 0 * first, integer(0))
+    begun = _Iterate(
+        x, slacks, jnp.where(sided, first / slacks, 0), 0 * first, 1 + 0 * first, integer(0)
+    )
     tolerance = _TOLERANCE * eps**0.5
     last = lax.while_loop(lambda i: (i.error > tolerance) & (i.count < _MOST_STEPS), advance, begun)
 

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer, norm, select
-from optiq_optax._optiq.constraints import interior, lagrangian, walls
-from optiq_optax._optiq.core import bounds
+from optiq_optax._optiq.arrays import NO, dot, first_case, integer, norm, select
+from optiq_optax._optiq.constraints import interior, lagrangian, scales, walls
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
 from optiq_optax._optiq.core.state import Stage, State
@@ -22,11 +21,6 @@ from optiq_optax._optiq.rules.rule import FRESH
 from optiq_optax._optiq.tracing import cpu
 from optiq_optax._optiq.tracing.objective import Layout, Objective
 
-# The scales of f and c are their changes over so many generic moves, by this share of x's size.
-_PROBES, _REACH = 6, 0.1
-# A variable that shrinks keeps its first size as far as the others do, and at least this share.
-_REMEMBERED = 1 / 64
-# The first penalty on such a change of c is this many times that of f.
 _FIRST_STIFFNESS = 1.0
 # φ is low enough once a step gains less than this share of the penalty that is left.
 _ROUGH = 0.03
@@ -64,7 +58,7 @@ class Outer(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Constraints:
-    """The `Layer` of a `Problem` whose objective is φ.
+    """The `layer` of a `Problem` whose objective is φ.
 
     Attributes:
         objective: f alone.
@@ -78,7 +72,9 @@ class Constraints:
 
     def blank(self, x: Any, xp: Any) -> Outer:
         zeros, far = xp.zeros(self.rows.size, x.dtype), xp.full(self.rows.size, np.inf, x.dtype)
-        return Outer(zeros, zeros, zeros, x.dtype.type(0), xp.asarray(False), far, x, (x, zeros, far))
+        return Outer(
+            zeros, zeros, zeros, x.dtype.type(0), xp.asarray(False), far, x, (x, zeros, far)
+        )
 
     def pose(self, problem: Problem, outer: Outer) -> Problem:
         objective = lagrangian.with_terms(problem.objective, outer.multipliers, outer.penalties)
@@ -100,12 +96,14 @@ def _skip_ahead(problem: Problem, state: State) -> State:
     outer, x = state.outer, state.point.x
     stiffness = x.dtype.type(problem.eps**-_AFTER)
     size = jnp.maximum(outer.start, jnp.mean(outer.start))
-    worth, units = _scales(problem, x, size)
-    natural = x.size**0.5 * worth / units / units
+    scale = scales.measure(problem, x, size)
+    natural = x.size**0.5 * scale.penalties
     found, x, multipliers, count = interior.start(
-        problem, x, size, worth, units, natural * problem.eps**-_INTERIOR
+        problem, x, size, scale.worth, scale.units, natural * problem.eps**-_INTERIOR
     )
-    near = outer._replace(multipliers=multipliers, penalties=stiffness * natural, stiffness=stiffness)
+    near = outer._replace(
+        multipliers=multipliers, penalties=stiffness * natural, stiffness=stiffness
+    )
     state = state._replace(num_hessians=state.num_hessians + count)
     return select(found, _begin(state._replace(outer=near), x, jnp.inf, NO), state)
 
@@ -130,16 +128,15 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
     """Let the solve go on or end as it is, give it a new φ, or declare it infeasible."""
     outer, rows, eps, x = state.outer, problem.layer.rows, problem.eps, state.point.x
     first, ended = outer.stiffness == 0, state.status != Status.RUNNING
-    start = lax.select(first, _sizes(x), outer.start)
+    start = lax.select(first, scales.first_sizes(x), outer.start)
     # With too soft a penalty, φ may have no minimum though f has one where c holds.
     lost = (state.status == Status.UNBOUNDED) | (state.status == Status.ASYMPTOTE)
     lost |= state.status == Status.NONFINITE
-    least = jnp.clip(jnp.mean(jnp.abs(x)), _REMEMBERED * start, start)
-    worth, units = _scales(problem, x, jnp.maximum(jnp.abs(x), jnp.where(first, start, least)))
+    scale = scales.measure(problem, x, lax.select(first, start, scales.sizes(x, start, eps)))
 
-    error = _REACH * jnp.max(jnp.abs(gap) / units, initial=0)
+    error, units = scale.error(gap), scale.units
     ratio = norm(gap / units) / norm(outer.gap / units)
-    close = error <= 4 * eps**0.75
+    close = scale.error(jnp.where(jnp.abs(gap) <= scale.noise, 0, gap)) <= 4 * eps**0.75
     met = (close & ~(ratio < 0.25)) | (error <= eps / 2)
     met |= jnp.all(jnp.abs(gap) <= problem.layer.tolerance)
     stuck = ~(ratio < _STUCK) | lost
@@ -152,20 +149,25 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
 
     def anew() -> State:
         level = lost | (stuck & ~(ratio > 1 / _STUCK) & ~met)
-        growth = jnp.where(level, 100, jnp.where((ratio > _FAST) & ~close, 10, 1))
+        growth = jnp.where((ratio > _FAST) & ~close, 10, 1)
+        growth = jnp.where(level, jnp.maximum(100, lax.sqrt(outer.stiffness)), growth)
         growth = jnp.where(soften, outer.stiffness**-0.75, growth)
         stiffness = jnp.clip(growth * outer.stiffness, _FIRST_STIFFNESS, 1 / eps)
         multipliers = outer.multipliers - outer.penalties * gap
-        multipliers = jnp.where(lagrangian.is_equality(rows), multipliers, jnp.maximum(multipliers, 0))
+        multipliers = jnp.where(
+            lagrangian.is_equality(rows), multipliers, jnp.maximum(multipliers, 0)
+        )
         here = x, multipliers, violation
         share = norm(violation / units) / norm(outer.anchor[2] / units)
         back = lost | (level & (share > 2))
         anchor = select(first | ((share <= 1) & ~lost), here, outer.anchor)
         point, multipliers, _ = select(back, anchor, here)
-        fitted = lax.select(back, outer.penalties / outer.stiffness, worth / units / units)
+        fitted = lax.select(back, outer.penalties / outer.stiffness, scale.penalties)
         penalties = stiffness * fitted
         last = jnp.where(first | back | soften, jnp.inf, gap)
-        new = Outer(multipliers, penalties, values, stiffness, outer.softened | soften, last, start, anchor)
+        new = Outer(
+            multipliers, penalties, values, stiffness, outer.softened | soften, last, start, anchor
+        )
         rise = lagrangian.penalty(rows, values, multipliers, penalties)
         rise -= lagrangian.penalty(rows, values, outer.multipliers, outer.penalties)
         return _begin(state._replace(outer=new), point, jnp.where(back, jnp.inf, rise), back)
@@ -173,7 +175,7 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
     def as_it_is() -> State:
         earlier = norm(outer.anchor[2] / units) < norm(violation / units)
         least_violation = lax.select(earlier, outer.anchor[2], violation)
-        infeasible = _REACH * jnp.max(least_violation / units, initial=0) > eps**0.5
+        infeasible = scale.error(least_violation) > eps**0.5
         status = first_case(
             (hopeless & infeasible, Status.INFEASIBLE),
             ((hopeless & ~lost) | blind, Status.ILL_CONDITIONED),
@@ -185,7 +187,7 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
     return lax.cond(first | soften | ~(met | hopeless | (stuck & ~ended)), anew, as_it_is)
 
 
-def _begin(state: State, x: Array, rise: Array, afresh: Array) -> State:
+def _begin(state: State, x: Array, rise: Array | float, afresh: Array) -> State:
     """The state that starts on a new φ, which at `x` is higher than the last by `rise`."""
     point, memory = Point(x, x.dtype.type(np.inf), state.best.grad), state.memory
     memory = memory._replace(
@@ -203,27 +205,3 @@ def _begin(state: State, x: Array, rise: Array, afresh: Array) -> State:
         memory=memory,
         restart=state.restart._replace(remaining=integer(0), scans=NO),
     )
-
-
-def _sizes(x: Array) -> Array:
-    """A variable that is 0 shows no unit, and takes that of the others."""
-    typical = jnp.mean(jnp.abs(x))
-    return jnp.where(x != 0, jnp.abs(x), jnp.where(typical > 0, typical, 1))
-
-
-def _scales(problem: Problem, x: Array, size: Array) -> tuple[Array, Array]:
-    """How much f changes near x for each variable, and each c in all. If not at all, by its size."""
-    signs = generic_vector(jnp.zeros(_PROBES * x.size, x.dtype)).reshape(_PROBES, -1)
-
-    def evaluate(sign: Array) -> Array:
-        ahead = x + _REACH * size * sign
-        moved = jnp.where(bounds.project(problem.box, ahead) == ahead, ahead, 2 * x - ahead)
-        value, values = problem.objective.aux(bounds.project(problem.box, moved))
-        return jnp.append(values, value)
-
-    table = lax.map(evaluate, jnp.concatenate([0 * signs[:1], signs]))
-    changes = jnp.abs(table[1:] - table[:1])
-    scales = jnp.mean(jnp.where(lax.is_finite(changes), changes, 0), axis=0)
-    own = jnp.where(lax.is_finite(table[0]) & (table[0] != 0), jnp.abs(table[0]), 1)
-    scales = jnp.where(scales > 0, scales, own)
-    return scales[-1] / x.size**0.5, scales[:-1]

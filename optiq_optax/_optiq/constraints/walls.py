@@ -1,4 +1,4 @@
-"""The model of φ cannot see a slack inequality, so a step is cut to end just past those in its way."""
+"""The model of φ cannot see a slack inequality, so a step is cut just past those in its way."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class _Cut(NamedTuple):
     share: Array
     fall: Array
     again: Array
-    count: Array
+    count: Array  # type: ignore[assignment]
 
 
 def shorten(problem: Problem, state: State, plan: Plan) -> Plan:

@@ -34,7 +34,7 @@ def project(box: Box | None, x: Array) -> Array:
     return x if box is None else jnp.clip(x, box.lower, box.upper)
 
 
-def touches(box: Box | None, x: Array, near: Array) -> Array:
+def touches(box: Box | None, x: Array, near: Array | float) -> Array:
     """The variables that are so `near` to a bound."""
     return (
         jnp.zeros(x.shape, bool)

@@ -39,7 +39,7 @@ class _Inverse(NamedTuple):
     curvatures: Array
     scale: Array
 
-    def learn(self, slot: Array, move: Array, change: Array) -> tuple["_Inverse", Array]:
+    def learn(self, slot: Array, move: Array, change: Array) -> tuple[_Inverse, Array]:
         """Put a pair in place of the oldest. It counts only if its curvature is positive."""
         pairs = lax.dynamic_update_index_in_dim(self.pairs, move, slot, 0)
         pairs = lax.dynamic_update_index_in_dim(pairs, change, _PAIRS + slot, 0)
@@ -75,7 +75,7 @@ class _Moves(NamedTuple):
     target: Array
     length: Array
     inverse: _Inverse
-    count: Array
+    count: Array  # type: ignore[assignment]
     go_on: Array
 
 

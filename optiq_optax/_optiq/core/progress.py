@@ -2,6 +2,7 @@
 
 import jax
 from jax import Array
+lazy from tqdm.auto import tqdm
 
 from optiq_optax._optiq.core.history import History
 from optiq_optax._optiq.core.status import Status
@@ -17,8 +18,6 @@ def report(
 
 
 def _draw(*numbers: Array) -> None:
-    from tqdm.auto import tqdm  # Slow to import.
-
     max_steps, step, value, grad_norm, status, before, stepped = (x.item() for x in numbers)
     if before != Status.RUNNING:
         return

@@ -59,7 +59,7 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
 
 
 def widened(problem: Problem, state: State, plan: Plan) -> Array:
-    """`Memory.start`. Where H is indefinite, a variable too near 0 for f to feel gets a wider one."""
+    """`Memory.start`. Where H is indefinite, a variable too near 0 for f to feel is widened."""
     own, size, noise = jnp.abs(plan.model.diagonal), plan.rounding.size, plan.rounding.value
     felt = lax.sqrt(LEVEL * noise / own) / _DISTANCE
     widens = (plan.proposal.control > problem.eps**0.5) & (size < _DISTANCE * felt)

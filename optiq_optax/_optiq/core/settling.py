@@ -66,14 +66,14 @@ def blank_pairs(problem: Problem, state: State) -> Array:
 
 def start(problem: Problem, state: State, plan: Plan) -> Settling:
     step, zero = plan.proposal.step, jnp.zeros_like(plan.predicted)
-    if problem.matrix_free:
-        none: Any = None
-        return Settling(
-            state.point, zero, plan.predicted, none, none, zero, *[integer(0)] * 2, None
-        )
-    pair = jnp.zeros((2, step.size), step.dtype)
-    counts, chord = [integer(0)] * 2, NO if isinstance(problem.objective, Squares) else None
-    return Settling(state.point, zero, plan.predicted, -step, pair, zero, *counts, chord)
+    none: Any = None
+    correction, pair = (
+        (none, none) if problem.matrix_free else (-step, jnp.zeros((2, step.size), step.dtype))
+    )
+    chord = NO if isinstance(problem.objective, Squares) and not problem.matrix_free else None
+    return Settling(
+        state.point, zero, plan.predicted, correction, pair, zero, integer(0), integer(0), chord
+    )
 
 
 def solve(factor: Factor, pairs: Array, last: Settling, grad: Array) -> tuple[Array, Array, Array]:

@@ -48,14 +48,15 @@ class Memory(NamedTuple):
     exact: Any
 
     @classmethod
-    def blank(cls, x: Array, xp: Any = jnp) -> "Memory":
+    def blank(cls, x: Array, xp: Any = jnp) -> Memory:
         scalar = functools.partial(xp.asarray, dtype=x.dtype)
         return cls(
             xp.zeros(x.size, bool),
             scalar(FRESH),
             xp.zeros_like(x),
             scalar(xp.inf),
-            *[xp.int32(0)] * 2,
+            xp.int32(0),
+            xp.int32(0),
             xp.asarray(False),
         )
 
@@ -116,7 +117,7 @@ class State(NamedTuple):
         return self.memory.start_value - self.best.value
 
     @classmethod
-    def at(cls, problem: Problem, x: Any, xp: Any = jnp) -> "State":
+    def at(cls, problem: Problem, x: Any, xp: Any = jnp) -> State:
         """The state before the first trip. With `xp=np`, making it compiles nothing."""
         zeros, nobody = xp.zeros_like(x), xp.zeros(x.size, bool)
         zero: Any = integer(0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import integer, long_dot
+from optiq_optax._optiq.arrays import NO, integer, long_dot
 
 # A singular system may never converge, but negative curvature may still lie ahead. So the iteration
 # goes on for this many times as long as it took to meet a flat direction.
@@ -30,7 +30,7 @@ class Iterate(NamedTuple):
     direction: Array
     square: Array
     curvature: Array
-    count: Array
+    count: Array  # type: ignore[assignment]
     soft: Array
 
 
@@ -57,7 +57,7 @@ def solve(
     unit = jnp.where(unit > 0, unit, 1)
     residual = rhs / unit
     direction = inverse * residual
-    first, given = long_dot(direction, residual), False
+    first, given = long_dot(direction, residual), NO
     if outside is not None:  # It goes in as the first move, to share the compiled product.
         given = jnp.any(outside != 0)
         direction = lax.select(given, outside / unit, direction)

@@ -57,7 +57,7 @@ class Dense(NamedTuple):
 
     def evaluate(
         self, objective: Objective, x: Array, moved: Array, soft: Array
-    ) -> tuple["Dense", Array]:
+    ) -> tuple[Dense, Array]:
         eps = objective.program.hessian_eps
         first = jnp.where(moved, 0, jnp.where(self.resolves(soft), _MAX_PASSES, 1))
 

@@ -23,7 +23,7 @@ class Elimination(NamedTuple):
     motion: Array
     eliminated: Array
 
-    def eliminate(self, index: Array, wanted: Array) -> "Elimination":
+    def eliminate(self, index: Array, wanted: Array) -> Elimination:
         """Eliminate one more variable, if `wanted`."""
         eliminated = self.eliminated | ((jnp.arange(len(self.schur)) == index) & wanted)
         schur, motion = _subtract_column(self.schur, self.motion, index, wanted & ~eliminated)
@@ -59,7 +59,7 @@ class InverseRoot(NamedTuple):
     ok: Array
 
     @classmethod
-    def of(cls, matrix: Array, basis: Array) -> "InverseRoot":
+    def of(cls, matrix: Array, basis: Array) -> InverseRoot:
         """For `basis @ inv(matrix) @ basis.T`, by elimination."""
         schur, motion = eliminate_all(matrix, basis)
         pivots = diagonal(schur)
@@ -82,7 +82,7 @@ class Cholesky(NamedTuple):
     ok: Array
 
     @classmethod
-    def of(cls, matrix: Array, block: Array, basis: Array, rebased: Array) -> "Cholesky":
+    def of(cls, matrix: Array, block: Array, basis: Array, rebased: Array) -> Cholesky:
         upper = lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
         return cls(upper, block, basis, rebased, jnp.all(diagonal(upper) > 0))
 

@@ -22,7 +22,7 @@ _DOUBT = 1e-4
 _MOST_DIAGONALS = 100
 
 
-def solver_for(upper: scipy.sparse.csc_matrix) -> "Solver":
+def solver_for(upper: scipy.sparse.csc_matrix) -> Solver:
     """The quicker way to solve with matrices whose upper triangle has this pattern."""
     if upper.shape[0] > 1 and scipy.sparse.triu(upper, 2).nnz == 0:
         return Tridiagonal(upper)

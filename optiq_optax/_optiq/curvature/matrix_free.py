@@ -52,7 +52,7 @@ class MatrixFree(NamedTuple):
 
     def evaluate(
         self, objective: Objective, x: Array, moved: Array, soft: Array
-    ) -> tuple["MatrixFree", Array]:
+    ) -> tuple[MatrixFree, Array]:
         """It counts products. If any of `soft` is set, the scales are probed whatever the cost."""
         linear = objective.hessian_product(x)
 
@@ -66,7 +66,7 @@ class MatrixFree(NamedTuple):
         scales, taken = _equilibrate(product, self.entries, count, wanted, self.credit)
         return MatrixFree(scales, jnp.where(wanted, 0, self.credit), Partial(product)), taken
 
-    def kept(self, products: Array) -> "MatrixFree":
+    def kept(self, products: Array) -> MatrixFree:
         """What is left for the next trip, after solves that took so many `products`."""
         return MatrixFree(self.entries, self.credit + products)
 
@@ -92,7 +92,7 @@ class MatrixFree(NamedTuple):
         inverse = jnp.where(block, 1 / (weights + shift), 0)
         return lambda vector: self.product(vector) + shift * vector, inverse
 
-    def factor(self, block: Array, shift: Array) -> "Solver":
+    def factor(self, block: Array, shift: Array) -> Solver:
         return Solver(self, block, shift + ridge(self.entries))
 
     def empty_factor(self) -> Any:
@@ -150,7 +150,7 @@ def _equilibrate(
         scales = jnp.where(scales > 0, scales, jnp.where(largest > 0, largest, 1))
         root = lax.rsqrt(scales)
 
-        def seed(index: Array) -> Array:
+        def seed(index: Array | int) -> Array:
             return scrambled(root, 1 + salt + taken + index) * root
 
         def probe(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -62,7 +62,7 @@ class Sparse(NamedTuple):
 
     def evaluate(
         self, objective: Objective, x: Array, moved: Array, soft: Array
-    ) -> tuple["Sparse", Array]:
+    ) -> tuple[Sparse, Array]:
         del soft
         entries, packed, finite, complete = lax.cond(
             moved, lambda: self._evaluate(objective, x), lambda: self[:4]

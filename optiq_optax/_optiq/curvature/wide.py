@@ -58,7 +58,7 @@ class Wide(NamedTuple):
 
     def evaluate(
         self, objective: Squares, x: Array, moved: Array, soft: Array
-    ) -> tuple["Wide", Array]:
+    ) -> tuple[Wide, Array]:
         del soft
 
         def take() -> Wide:

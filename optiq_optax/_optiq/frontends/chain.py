@@ -55,7 +55,7 @@ class ChainState(NamedTuple):
     setbacks: Array
 
     @classmethod
-    def blank(cls, x: Array) -> "ChainState":
+    def blank(cls, x: Array) -> ChainState:
         zero, no, nobody = jnp.int32(0), jnp.array(False), jnp.zeros(x.size, bool)
         running = jnp.int32(Status.RUNNING)
         return cls(zero, x, x, x, running, nobody, nobody, nobody, nobody, no, no, x, zero)

@@ -90,7 +90,7 @@ def _part(problem: Problem, state: State, trips: Array) -> tuple[State, Any, Any
 
 
 @compiled
-def _final_outputs(problem: Problem, state: State) -> tuple[Point, "_Outputs"]:
+def _final_outputs(problem: Problem, state: State) -> tuple[Point, _Outputs]:
     if problem.layer:
         return _with_multipliers(problem, answer.read(problem, state))
     return state.best, _outputs(problem, state, state.best.x, state.curvature.entries)
@@ -149,7 +149,9 @@ class _Outputs(NamedTuple):
 
 def _with_multipliers(problem: Problem, found: answer.Answer) -> tuple[Point, _Outputs]:
     objective, x = problem.layer.objective, found.point.x
-    residuals, aux = objective.outputs(x) if isinstance(objective, Squares) else (None, objective.aux(x))
+    residuals, aux = (
+        objective.outputs(x) if isinstance(objective, Squares) else (None, objective.aux(x))
+    )
     multipliers = problem.layer.rows.unravel(found.multipliers)
     return found.point, _Outputs(None, aux, residuals, None, multipliers, found.violation)
 

@@ -1,7 +1,7 @@
 """Derivatives through a constrained solve.
 
-For fixed λ, the minimiser of φ has its derivatives from `implicit`. λ itself is a root of the gap at
-that minimiser. It is taken as λ / √ρ, in which the gap times √ρ has a symmetric derivative with
+For fixed λ, the minimiser of φ has its derivatives from `implicit`. λ itself is a root of the gap
+at that minimiser. It is taken as λ / √ρ, in which the gap times √ρ has a symmetric derivative with
 eigenvalues from 0 to 1.
 """
 
@@ -88,7 +88,9 @@ def _change(function: Callable[[Problem], Any], problem: Problem, tangent: Probl
     (leaves, treedef), changes = jax.tree.flatten(problem), implicit.nonzero(tangent)
 
     def of_some(some: dict[int, Array]) -> Any:
-        return function(treedef.unflatten([some.get(*item) for item in enumerate(leaves)]))
+        return function(
+            jax.tree.unflatten(treedef, [some.get(*item) for item in enumerate(leaves)])
+        )
 
     return jax.linearize(of_some, {index: leaves[index] for index in changes})[1](changes)
 
@@ -106,6 +108,6 @@ def _sweeps(multiply: Callable[[Array], Array], rhs: Array) -> Array:
         size = norm(residual)
         return (size > eps * norm(rhs)) & (size < before) & (count < _MOST_SWEEPS)
 
-    first = integer(0), jnp.zeros_like(rhs), rhs, norm(rhs) + jnp.inf
+    first: tuple[Array, ...] = integer(0), jnp.zeros_like(rhs), rhs, norm(rhs) + jnp.inf
     _, solution, residual, _ = lax.while_loop(going, sweep, first)
     return jnp.where(norm(residual) <= eps ** (1 / 3) * norm(rhs), solution + residual, jnp.nan)

@@ -193,9 +193,8 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
         objective = dataclasses.replace(objective, box=box)
     history, rule = None, _RULES[solver.method]
     if solver.history:
-        rows = int(solver.max_steps) + 1
         nan = not jax.config.jax_debug_nans  # type: ignore[attr-defined]
-        history = rows, solver.history == "full", nan
+        history = int(solver.max_steps) + 1, solver.history == "full", nan
     return Problem(
         objective,
         box,

@@ -19,7 +19,7 @@ from optiq_optax._optiq.tracing.host import host_call
 
 _HANDLES = itertools.count()
 # The functions go by a handle, which is data, so that all of one size share a compiled solver.
-_OPEN: dict[int, "Functions"] = {}
+_OPEN: dict[int, Functions] = {}
 
 
 class Functions:

@@ -157,7 +157,7 @@ def _is_masked(node: Any) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def _call(function: Callable[..., Any], params: optax.Params, *rest: Any) -> Any:
+def _call(function: Any, params: optax.Params, *rest: Any) -> Any:
     """`rest` is a row of data, if there is any, and then the keywords."""
     try:
         return function(params, *rest[:-1], **_accepted_by(function, rest[-1]))

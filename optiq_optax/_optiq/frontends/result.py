@@ -73,7 +73,7 @@ class Result(NamedTuple):
             for code, count in zip(*np.unique(codes, return_counts=True), strict=True)
         )
 
-    def raise_if_failed(self) -> "Result":
+    def raise_if_failed(self) -> Result:
         """Return the result, or raise `RuntimeError` if any solve failed. Not under `jit`."""
         if not np.all(self.success):
             raise RuntimeError(f"OptiQ failed ({self._status_names()}). {self.message}")

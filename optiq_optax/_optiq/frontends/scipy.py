@@ -5,13 +5,14 @@ import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
+lazy from scipy.optimize import OptimizeResult, OptimizeWarning
 
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
@@ -21,9 +22,6 @@ from optiq_optax._optiq.frontends.minimize import OptiQ, problem_for
 from optiq_optax._optiq.frontends.numpy_objective import Functions
 from optiq_optax._optiq.frontends.result import Result
 from optiq_optax._optiq.tracing.objective import Layout, trace
-
-if TYPE_CHECKING:
-    from scipy.optimize import OptimizeResult
 
 _SETTINGS = ("method", "hessian", "sparsity", "max_hessian_bytes")
 _SCHEMES = (None, "2-point", "3-point", "cs")
@@ -46,7 +44,7 @@ def scipy_method(
     maxiter: float | None = None,
     disp: bool = False,
     **options: Any,
-) -> "OptimizeResult":
+) -> OptimizeResult:
     """OptiQ for `scipy.optimize.minimize(fun, x0, method=scipy_method)`, always in float64.
 
     Derivatives that are not given come from JAX if it can trace `fun`, and otherwise from finite
@@ -70,11 +68,9 @@ def scipy_method(
         >>> print(result.success, result.x.round(9))
         True [1. 1.]
     """
-    import scipy.optimize  # Slow to import, and every caller has imported it already.
-
     if unknown := [name for name in options if name not in _SETTINGS]:
         message = f"Unknown solver options: {', '.join(unknown)}"
-        warnings.warn(message, scipy.optimize.OptimizeWarning, stacklevel=3)
+        warnings.warn(message, OptimizeWarning, stacklevel=3)
     if not (callable(hess) or hess in _SCHEMES or hasattr(hess, "update")):
         raise ValueError(f"hess must be a function or one of {_SCHEMES}, not {hess!r}.")
     x0, args = np.asarray(x0, float), tuple(args)
@@ -90,7 +86,7 @@ def scipy_method(
     def report(x: np.ndarray, value: float) -> None:
         assert callback is not None
         if set(inspect.signature(callback).parameters) == {"intermediate_result"}:
-            callback(intermediate_result=scipy.optimize.OptimizeResult(x=x, fun=value))
+            callback(intermediate_result=OptimizeResult(x=x, fun=value))
         else:
             callback(x)
 
@@ -118,7 +114,7 @@ def scipy_method(
     if limits:
         multipliers = np.concatenate(jax.tree.leaves(result.multipliers))
         extras = {"multipliers": multipliers, "maxcv": float(result.violation)}
-    return scipy.optimize.OptimizeResult(
+    return OptimizeResult(
         **extras,
         x=x,
         fun=float(result.value),
@@ -275,7 +271,7 @@ class _SparseInverse(scipy.sparse.linalg.LinearOperator):
         solved[self.free] = scipy.sparse.linalg.spsolve(self.block, rhs).reshape(rhs.shape)
         return solved
 
-    def _adjoint(self) -> "_SparseInverse":
+    def _adjoint(self) -> _SparseInverse:
         return self
 
     def todense(self) -> np.ndarray:

@@ -34,12 +34,16 @@ def _read(given: Any, functions: Functions, x0: np.ndarray) -> Constraint:
     if isinstance(given, Mapping):
         kind = str(given.get("type")).lower()
         if kind not in ("eq", "ineq") or not callable(given.get("fun")):
-            raise ValueError(f"A constraint needs a 'fun', and a 'type' of 'eq' or 'ineq': {given}.")
+            raise ValueError(
+                f"A constraint needs a 'fun', and a 'type' of 'eq' or 'ineq': {given}."
+            )
         ends: Any = 0, 0 if kind == "eq" else np.inf
         function = _function(given["fun"], given.get("jac"), given.get("args", ()), functions, x0)
     elif hasattr(given, "A"):
         if given.A.shape[1] != x0.size:
-            raise ValueError(f"A LinearConstraint has shape {given.A.shape} for {x0.size} variables.")
+            raise ValueError(
+                f"A LinearConstraint has shape {given.A.shape} for {x0.size} variables."
+            )
         sparse = scipy.sparse.issparse(given.A)
         matrix = BCOO.from_scipy_sparse(given.A.astype(float)) if sparse else jnp.asarray(given.A)
         ends, function = (given.lb, given.ub), lambda x, _: matrix @ x

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optiq_optax._optiq.arrays import NO
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.curvature.dense import Dense, in_basis
@@ -40,7 +41,7 @@ class Information:
     eps: float = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, problem: Problem, state: State, gram: Any) -> "Information":
+    def of(cls, problem: Problem, state: State, gram: Any) -> Information:
         dense, objective = state.curvature, problem.objective
         better = (dense.soft, dense.basis, dense.rebased) if isinstance(dense, Dense) else None
         if isinstance(objective, Squares):
@@ -104,7 +105,7 @@ def covariance(
         m.todense() if hasattr(m, "todense") else m for m in (hessian, information.gram)
     )
     hessian = jnp.where(free[:, None] & free[None, :], hessian, 0)
-    matrix, basis, rebased = matrix if squares else hessian, jnp.diag(free.astype(x.dtype)), False
+    matrix, basis, rebased = matrix if squares else hessian, jnp.diag(free.astype(x.dtype)), NO
     if information.better is not None:
         soft, better, own = information.better
         rebased = _serves(soft, free)

@@ -1,7 +1,8 @@
-"""A data matrix times a unit vector is a column, which halves the cost of a regression's Hessian."""
+"""A data matrix times a unit vector is a column, which halves the cost of a fit's Hessian."""
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def _evaluate(
         if name in _MOVES:
             parts.update(eqn.outvars)
         elif name in ("jit", "dot_general"):
-            inner = functools.partial(_column, eqn, marks.index(True))
+            inner: Callable[..., Any] = functools.partial(_column, eqn, marks.index(True))
             if name == "jit":
                 inner = functools.partial(_evaluate, eqn.params["jaxpr"], marks)
             operands = [flag, *eqn.invars]

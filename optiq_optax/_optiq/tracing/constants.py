@@ -15,7 +15,7 @@ from jax.extend import core
 # The parameters of a `jit` equation whose first inputs are the constants, and those constants.
 _Call = tuple[dict[str, Any], dict[core.Var, Any]]
 # Jitted functions keep their jaxprs, so each is opened once. `None` if it has no constants.
-_OPENED: "weakref.WeakKeyDictionary[core.ClosedJaxpr, _Call | None]" = weakref.WeakKeyDictionary()
+_OPENED: weakref.WeakKeyDictionary[core.ClosedJaxpr, _Call | None] = weakref.WeakKeyDictionary()
 
 
 def as_inputs(closed: core.ClosedJaxpr) -> tuple[core.Jaxpr, list[Any]]:

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jaxlib
@@ -14,8 +14,6 @@ from jax.extend import core
 
 from optiq_optax._optiq.arrays import MAX_FUSED
 from optiq_optax._optiq.tracing.objective import Program
-
-Output = TypeVar("Output")
 
 # The attribute that `kernel` sets is not documented, and XLA aborts on a call that it cannot
 # honour. So it is set only on the version in the lock file, which the tests run.
@@ -32,7 +30,7 @@ _KERNEL_PRIMITIVES = """
 _allowed = contextvars.ContextVar("allowed", default=True)
 
 
-def arrange(solve: Callable[..., Output], program: Program, *args: Any) -> Output:
+def arrange[Output](solve: Callable[..., Output], program: Program, *args: Any) -> Output:
     """`solve(*args)`, as one kernel if the objective is small and plain enough.
 
     Under `vmap` the lanes run in turn, so that none waits for the slowest or pays for another's
@@ -57,7 +55,7 @@ def kernels(allowed: bool) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def kernel(function: Callable[..., Output], *args: Any) -> Output:
+def kernel[Output](function: Callable[..., Output], *args: Any) -> Output:
     """`function(*args)`, compiled as one kernel if it can be.
 
     XLA otherwise makes a kernel of every few operations, which takes three times as long to

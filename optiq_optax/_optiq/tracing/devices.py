@@ -1,8 +1,8 @@
 """Arrays whose types name mesh axes.
 
-The branches of a `cond`, and the two ends of a loop, must agree on those, and the solver's constants
-name none. They are the explicit axes that an array is split along, or inside `jax.shard_map`, where
-each device may have a problem of its own, the axes along which it varies.
+The branches of a `cond`, and the two ends of a loop, must agree on those, and the solver's
+constants name none. They are the explicit axes that an array is split along, or inside
+`jax.shard_map`, where each device may have a problem of its own, the axes along which it varies.
 """
 
 import contextlib

@@ -45,7 +45,7 @@ class _Identity:
 
 
 # JAX reuses the jaxprs of jitted functions, which most of `jnp` is, so each is walked once.
-_KNOWN: "weakref.WeakKeyDictionary[core.Jaxpr, dict[int, Fingerprint]]"
+_KNOWN: weakref.WeakKeyDictionary[core.Jaxpr, dict[int, Fingerprint]]
 _KNOWN = weakref.WeakKeyDictionary()
 
 

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     shardings: tuple[Any, ...]
 
     @classmethod
-    def of(cls, tree: chex.ArrayTree) -> "Layout":
+    def of(cls, tree: chex.ArrayTree) -> Layout:
         leaves, treedef = jax.tree.flatten(tree)
         shapes, dtypes = tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves)
         return cls(treedef, shapes, dtypes, tuple(map(devices.explicit, leaves)))
@@ -62,7 +62,7 @@ class Layout(NamedTuple):
             part.reshape(flat.shape[:-1] + shape).astype(dtype if is_float else flat.dtype)
             for part, shape, dtype in zip(parts, self.shapes, self.dtypes, strict=True)
         )
-        return self.treedef.unflatten(map(devices.split, leaves, self.shardings))
+        return self.treedef.unflatten(map(devices.split, leaves, self.shardings, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +188,9 @@ class Objective:
         leaves = jax.tree.leaves(self.program.layout.unravel(x))
         inputs = data + leaves
         if self.program.axes:
-            inputs = list(map(devices.vary, inputs, map(devices.varying, jaxpr.invars)))
+            inputs = list(
+                map(devices.vary, inputs, map(devices.varying, jaxpr.invars), strict=True)
+            )
         return jax.core.eval_jaxpr(jaxpr, [], *inputs)
 
     def value_and_aux(self, x: Array) -> tuple[Array, Any]:

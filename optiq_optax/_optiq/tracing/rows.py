@@ -15,12 +15,12 @@ class Chunks(NamedTuple):
     Data that is sharded over its rows has whole runs on each device, so no chunk has to travel.
     """
 
-    count: int
+    count: int  # type: ignore[assignment]
     shards: int
     size: int
 
     @classmethod
-    def of(cls, count: int, most: int) -> "Chunks":
+    def of(cls, count: int, most: int) -> Chunks:
         """With at most `most` rows from each run, and as little overlap as can be."""
         shards = 1 if count <= most else math.gcd(count, jax.device_count())
         length = count // shards

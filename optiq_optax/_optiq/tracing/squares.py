@@ -76,7 +76,7 @@ class _Bound(NamedTuple):
 
     def outputs(self, leaves: list[Array], row: list[Array]) -> list[Array]:
         inputs, jaxpr = [*self.shared, *row, *leaves], self.group.jaxpr
-        inputs = list(map(devices.vary, inputs, map(devices.varying, jaxpr.invars)))
+        inputs = list(map(devices.vary, inputs, map(devices.varying, jaxpr.invars), strict=True))
         return jax.core.eval_jaxpr(jaxpr, [], *inputs)
 
     def vector(self, leaves: list[Array], row: list[Array]) -> Array:
@@ -277,7 +277,7 @@ def trace_squares(
     if mapped:
 
         def everything(x: chex.ArrayTree, *args: Any) -> Array:
-            return sum(map(jnp.sum, jax.tree.leaves([r for r, _ in checked((rows, x), *args)])))
+            return _total(map(jnp.sum, jax.tree.leaves([r for r, _ in checked((rows, x), *args)])))
 
         x = on_each_device(everything, x, args)
     own = capture_hessian(hessian, x, args)

@@ -28,7 +28,7 @@ def as_array(leaf: Any) -> Any:
         return array
     try:
         return array.astype(float)  # Columns of several types, such as floats and booleans.
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return leaf
 
 

@@ -99,7 +99,10 @@ def test_optimal_power_flow_has_the_cost_and_prices_of_pypower(x64):
     from pypower.api import ppoption, runopf
 
     network, x0, bounds = dispatch_problems.load("case30")
-    constraints = {"equalities": dispatch_problems.surplus, "inequalities": dispatch_problems.headroom}
+    constraints = {
+        "equalities": dispatch_problems.surplus,
+        "inequalities": dispatch_problems.headroom,
+    }
     result = oq.minimize(dispatch_problems.cost, x0, (network,), bounds=bounds, **constraints)
     case = grid_problems.read_case("case30")
     expected = runopf(case, ppoption(VERBOSE=0, OUT_ALL=0, PDIPM_GRADTOL=1e-9, PDIPM_COMPTOL=1e-9))
@@ -169,7 +172,9 @@ def test_an_objective_with_only_a_reverse_rule_has_a_constrained_derivative(x64)
         def end(rates):
             return odeint(lambda y, _, k: -k * y, jnp.ones(2), jnp.array([0.0, 1.0]), rates)[1]
 
-        result = oq.minimize(lambda k: end(k).sum(), [0.5, 1.0], equalities=lambda k: k.sum() - total)
+        result = oq.minimize(
+            lambda k: end(k).sum(), [0.5, 1.0], equalities=lambda k: k.sum() - total
+        )
         return result.x[0] + result.value
 
     assert_allclose(jax.grad(solve)(2.0), 0.5 - np.exp(-1), rtol=1e-5)

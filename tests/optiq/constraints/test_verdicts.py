@@ -35,6 +35,19 @@ SOLVED = {
         [-4, 0, 0],
     ),
     "far start": (lambda a, b: (a + b, [a**4 + b**4 - 2], []), (300, -100), (-1, -1), [-0.25]),
+    "very far start": (lambda a, b: (a + b, [a**2 + b**2 - 1], []), (1e5, 3e4), (-R, -R), [-R]),
+    "answer at 0": (
+        lambda a, b: ((a - 1) ** 2 + (b - 1) ** 2, [], [1 - jnp.exp(a + b)]),
+        (2, -3),
+        (0, 0),
+        [2],
+    ),
+    "answer near 0": (
+        lambda a, b: ((a - 1) ** 2 + (b - 1) ** 2, [np.exp(0.002) - jnp.exp(a + b)], []),
+        (2, -3),
+        (0.001, 0.001),
+        [1.998 / np.exp(0.002)],
+    ),
     "steep wall": (lambda a, b: (-a, [], [b - jnp.exp(a), 1 - b]), (-9, 0.5), (0, 1), [1, 1]),
 }
 # The same, then the status and the least violation.
@@ -43,11 +56,14 @@ FAILED = {
     "equalities": (lambda a, b: (a**2, [a + b - 1, a + b - 3], []), (0, 5), "INFEASIBLE", 1),
     "no root": (lambda a, b: (a + b, [a**2 + b**2 + 1], []), (1, 2), "INFEASIBLE", 1),
     "narrowly": (lambda a, b: (b**2 + a, [], [a - 1.01, 1 - a]), (0, 0), "INFEASIBLE", 0.005),
+    "from far": (lambda a, b: (a**2 + b**2, [], [a - 1.1, 1 - a]), (1e5, 1e5), "INFEASIBLE", 0.05),
     "unbounded": (lambda a, b: (b - a, [b - 1], [a]), (1, 3), "UNBOUNDED", 0),
     "NaN": (lambda a, b: (a + b, [jnp.log(a)], []), (-1, 1), "NONFINITE", np.nan),
 }
 CASES = [case[0] for case in (*SOLVED.values(), *FAILED.values())]
-dtypes = pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+dtypes = pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)]
+)
 
 
 @jax.jit
@@ -91,6 +107,6 @@ def test_the_answer_and_its_multipliers_at_any_scale(name, dtype):
 def test_a_failure_names_its_cause_promptly_at_any_scale(name, dtype):
     case, start, status, violation = FAILED[name]
     results = [result for result, _ in solves(case, start, dtype)]
-    assert all(result.status == oq.Status[status] for result in results)
-    assert all(result.num_steps < (150 if status == "UNBOUNDED" else 30) for result in results)
+    assert {oq.Status(int(result.status)).name for result in results} == {status}
+    assert max(result.num_steps for result in results) < (150 if status == "UNBOUNDED" else 30)
     assert_allclose(results[0].violation, violation, atol=1e-5)

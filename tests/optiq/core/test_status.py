@@ -13,8 +13,8 @@ TOLERANCE = {"float64": 1e-9, "float32": 1e-5}
 solvers = pytest.mark.parametrize(
     ("method", "dtype"),
     [
-        pytest.param(method, dtype, marks=pytest.mark.xdist_group(method + dtype))
-        for method in ("sequential", "block")
+        pytest.param(method, dtype, marks=[pytest.mark.xdist_group(method + dtype), *marks])
+        for method, marks in (("sequential", [pytest.mark.slow]), ("block", []))
         for dtype in TOLERANCE
     ],
 )
@@ -66,6 +66,7 @@ def test_scale_shift_and_units_change_neither_answer_nor_verdict(name, method, d
 
 
 @pytest.mark.xdist_group("published")
+@pytest.mark.slow
 def test_published_may_fail_but_never_falsely_succeeds():
     solved = 0
     for name, case in (zoo.MINIMA | zoo.NO_MINIMUM).items():
@@ -97,11 +98,13 @@ def test_gtol_replaces_the_size_test_but_not_the_curvature_check():
     assert impossible.num_steps < 200
 
 
+@pytest.mark.slow
 def test_leaves_a_saddle_that_only_a_product_of_four_variables_reveals():
     result = oq.minimize(lambda x: (jnp.prod(x[:4]) - 1) ** 2, jnp.zeros(6))
     assert result.success and result.value < 1e-10
 
 
+@pytest.mark.slow
 def test_separable_data_has_no_maximum_likelihood_fit_but_overlapping_data_has():
     def loss(w, features, signs):
         return jnp.sum(jnp.logaddexp(0, -signs * (features @ w)))
@@ -120,6 +123,7 @@ def test_separable_data_has_no_maximum_likelihood_fit_but_overlapping_data_has()
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.slow
 def test_a_redundant_parameterisation_is_a_success(dtype):
     def normalised(p, features, target):
         return jnp.sum((features @ p[:3] / jnp.linalg.norm(p[:3]) * p[3] - target) ** 2)

@@ -109,7 +109,7 @@ def _apply(graph: Graph, eqn: Any, operands: list[Value]) -> list[Value]:
     if known and not eqn.effects and name != "dynamic_slice":
         arrays = [x.array for x in operands]
         results = _NUMPY[name](*arrays) if name in _NUMPY else _bind(eqn, arrays)
-        return list(map(_known, _as_list(results), avals))
+        return list(map(_known, _as_list(results), avals, strict=True))
 
     def finish(result: Any, aval: Any) -> Value:
         if isinstance(result, Value):
@@ -118,7 +118,9 @@ def _apply(graph: Graph, eqn: Any, operands: list[Value]) -> list[Value]:
             result = np.minimum(result, CONSTANT)
         return Value(result if result.shape == aval.shape else np.broadcast_to(result, aval.shape))
 
-    return list(map(finish, _as_list(RULES.get(name, opaque)(graph, eqn, *operands)), avals))
+    return list(
+        map(finish, _as_list(RULES.get(name, opaque)(graph, eqn, *operands)), avals, strict=True)
+    )
 
 
 def _bind(eqn: Any, arrays: list[np.ndarray]) -> Any:

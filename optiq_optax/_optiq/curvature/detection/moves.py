@@ -70,7 +70,9 @@ def _broadcast(params: dict, x: np.ndarray) -> np.ndarray:
 
 def _slice(params: dict, x: np.ndarray) -> np.ndarray:
     steps = params["strides"] or [1] * x.ndim
-    return x[tuple(map(slice, params["start_indices"], params["limit_indices"], steps))]
+    return x[
+        tuple(map(slice, params["start_indices"], params["limit_indices"], steps, strict=True))
+    ]
 
 
 def _reshape(params: dict, x: np.ndarray) -> np.ndarray:
