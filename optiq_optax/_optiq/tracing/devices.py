@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
 
 _erased = contextvars.ContextVar("erased", default=False)
 
@@ -62,8 +64,7 @@ def on_each(function: Callable[..., Any], axes: frozenset, *args: Any) -> Any:
     """`function(*args)` with these types erased. Its results vary along `axes`."""
     token = _erased.set(True)
     try:
-        run = _region(lambda *args: function(*_erase(args)), checked=False)
-        return vary(run(*lax.stop_gradient(args)), axes)
+        return vary(function(*_erase(lax.stop_gradient(args))), axes)
     finally:
         _erased.reset(token)
 
@@ -72,19 +73,16 @@ def typed(function: Callable[..., Any], axes: frozenset, data: Any, *vectors: An
     """`function(data, *vectors)` with the types restored, which the derivatives of f rely on."""
     if not (axes and _erased.get()):
         return function(data, *vectors)
-    run = _region(lambda data, *vectors: function(data, *vary(vectors, axes)), checked=True)
-    return _erase(run(data, *vectors))
-
-
-def _region(function: Callable[..., Any], checked: bool) -> Callable[..., Any]:
-    """A `shard_map` along the axes that are mapped already, which changes only the check."""
-    axes = set(jax.sharding.get_abstract_mesh().manual_axes)
-    everything = jax.P()
-    return jax.shard_map(
-        function, in_specs=everything, out_specs=everything, axis_names=axes, check_vma=checked
-    )
+    return _erase(function(data, *vary(vectors, axes)))
 
 
 def _erase(tree: Any) -> Any:
-    """With no check, the result of an operation varies along no axis."""
-    return jax.tree.map(lambda x: lax.select(True, x, x), tree)
+    """The same arrays, with types that vary along no axis."""
+    return jax.tree.map(lambda x: _erase_p.bind(x) if varying(x) else x, tree)
+
+
+_erase_p = core.Primitive("erase_varying")
+_erase_p.def_impl(lambda x: x)
+_erase_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
+mlir.register_lowering(_erase_p, lambda _, x: [x])
+batching.fancy_primitive_batchers[_erase_p] = lambda _, xs, axes: (_erase(xs[0]), axes[0])
