@@ -134,7 +134,7 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
 
     def lower() -> State:
         ray = restart._replace(remaining=integer(0), heading=away, scans=NO)
-        seemed = (restart.verdict == Status.CONVERGED) & (rise < -4 * noise)
+        seemed = (restart.verdict == Status.CONVERGED) & (onward | (rise < -4 * noise))
         memory = state.memory._replace(descents=state.memory.descents + seemed.astype(jnp.int32))
         return state._replace(best=point, stage=integer(Stage.RAY), restart=ray, memory=memory)
 

@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import NO, YES, diagonal, matmul, matvec, vecmat
+from optiq_optax._optiq.arrays import NO, YES, diagonal, matmul, matvec, norm, vecmat
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.tracing.squares import Squares
 
 # AAᵀ is taken again in a better basis if the rounding of its diagonal is above this share of I.
 _ROUNDED = 1 / 8
+# A product is taken to lose this many units in the last place.
+_ULPS = 4.0
 
 
 class WideFactor(NamedTuple):
@@ -34,8 +36,11 @@ class WideFactor(NamedTuple):
         rhs *= self.scale
         pull = inverse(matvec(self.rows, rhs))
         move = rhs - vecmat(pull, self.rows)
-        # Those two terms cancel along the stiff directions, so refine once: A move = pull.
-        return self.scale * (move + vecmat(inverse(pull - matvec(self.rows, move)), self.rows))
+        # Those two terms cancel along the stiff directions, whose part comes from A move = pull.
+        soft = move - vecmat(inverse(matvec(self.rows, move)), self.rows)
+        # If the rest is only the rounding of `rhs`, it would drive x along the null space.
+        real = norm(soft) > _ULPS * float(jnp.finfo(rhs.dtype).eps) * norm(rhs)
+        return self.scale * (jnp.where(real, soft, 0) + vecmat(inverse(pull), self.rows))
 
 
 class Wide(NamedTuple):
