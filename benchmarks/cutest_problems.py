@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.comparison import Problem
 
 SMALL = 200
-_SLOW_HESSIANS = {"DMN15102LS", "DMN15103LS", "SPIN2LS"}
+_SLOW_HESSIANS = {"DMN15102LS", "DMN15103LS", "SPIN2LS", "HS105"}
 _ROOT = Path(importlib.util.find_spec("sif2jax").origin).parent
 _CONSTRAINED = "_constrained_minimisation", "_quadratic_problems"
 
@@ -71,7 +71,7 @@ def hock_schittkowski() -> dict[str, Any]:
         listing = (_ROOT / "cutest" / family / "__init__.py").read_text()
         for file, name in re.findall(r"^from \.(\w+) import (HS\d+\w*)", listing, re.MULTILINE):
             source = getattr(_module(f"{family}.{file}"), name)()
-            if hasattr(source, "constraint"):
+            if hasattr(source, "constraint") and name not in _SLOW_HESSIANS:
                 sources[name] = source
     return sources
 

@@ -30,6 +30,13 @@ class _Search(NamedTuple):
     done: Array
 
 
+def near(x: Array, box: tuple[Array, Array] | None) -> tuple[Array, Array]:
+    """The part of `box` within a quarter of each variable's size. Beyond, an ODE may blow up."""
+    size = jnp.abs(x) + jnp.mean(jnp.abs(x)) / 8
+    radius, (lower, upper) = jnp.where(size > 0, size, 1) / 4, box or (-jnp.inf, jnp.inf)
+    return jnp.maximum(x - radius, lower), jnp.minimum(x + radius, upper)
+
+
 def derivative(
     gradient: Callable[[Array], Array],
     x: Array,

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from optiq_optax._optiq.arrays import matvec
-from optiq_optax._optiq.tracing import cache, devices, modes
+from optiq_optax._optiq.tracing import cache, devices, differences, modes
 from optiq_optax._optiq.tracing.capture import Capture, capture, full_precision
 from optiq_optax._optiq.tracing.fingerprint import fingerprint, fingerprint_with_constants
 from optiq_optax._optiq.tracing.modes import Mode
@@ -228,8 +228,11 @@ class Objective:
         if self.hessian_data is not None:
             return functools.partial(matvec, self.own_hessian(x))
         mode, axes, eps = self.program.mode, self.program.axes, self.program.eps
-        if not axes or mode.second == "differences":
-            return full_precision()(mode.product(self.grad, x, self.box, eps))
+        if mode.second == "differences":
+            box = differences.near(x, self.box) if self.program.iterates else self.box
+            return full_precision()(mode.product(self.grad, x, box, eps))
+        if not axes:
+            return full_precision()(mode.product(self.grad, x, None, eps))
 
         @full_precision()
         def product(objective: Objective, x: Array, direction: Array) -> Array:
