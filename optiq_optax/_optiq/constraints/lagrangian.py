@@ -69,7 +69,7 @@ def trace(
 
         def augmented(data: list[list[Any]], terms: list[Array], leaves: list[Array]) -> Any:
             own, others = data[0] + data[2], data[1] + data[3]
-            value = jax.core.eval_jaxpr(objective.program.jaxpr, [], *own, *leaves)[0]
+            value = jnp.asarray(jax.core.eval_jaxpr(objective.program.jaxpr, [], *own, *leaves)[0])
             parts = jax.core.eval_jaxpr(captured.jaxpr, [], *others, *leaves)
             values = jnp.concatenate([np.zeros(0, layout.dtype), *map(jnp.ravel, parts)])
             coarsest = min(value.dtype, *rows.dtypes, layout.dtype, key=lambda d: d.itemsize)

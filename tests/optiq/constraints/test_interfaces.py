@@ -111,6 +111,12 @@ def test_optimal_power_flow_has_the_cost_and_prices_of_pypower(x64):
     assert_allclose(result.multipliers[0][0] / case["baseMVA"], expected["bus"][:, 13], rtol=1e-5)
 
 
+def test_f_and_a_constraint_may_be_plain_numbers():
+    constraints = {"equalities": lambda x: x @ x - 1, "inequalities": lambda x: 1.0}
+    result = jax.eval_shape(lambda: oq.minimize(lambda x: 0.0, [1.0, 2.0], **constraints))
+    assert [part.shape for part in (result.x, *result.multipliers)] == [(2,), (), ()]
+
+
 def hs71(x):
     return float(x[0] * x[3] * np.sum(x[:3]) + x[2])
 
