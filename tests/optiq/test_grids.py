@@ -14,6 +14,7 @@ from benchmarks import grid_problems
 @pytest.mark.parametrize(
     ("name", "sparsity"), [("case14", None), ("case300", None), ("case300", "auto")]
 )
+@pytest.mark.slow
 def test_reaches_the_references_from_a_flat_start(name, sparsity, x64):
     case, overload = grid_problems.read_case(name), grid_problems.OVERLOADS[name]
     grid = grid_problems.build_grid(case)

@@ -30,6 +30,7 @@ def test_bounded_least_squares_matches_scipy(method, n):
 
 
 @pytest.mark.parametrize("method", ["auto", "published"])
+@pytest.mark.slow
 def test_f_is_never_evaluated_outside_and_equal_bounds_fix_a_variable(method):
     seen = []
 

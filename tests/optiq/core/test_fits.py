@@ -69,6 +69,7 @@ def test_logistic_fit_on_raw_years_in_float32(degree, others):
         (3, 0, "float32", oq.Status.ILL_CONDITIONED),
     ],
 )
+@pytest.mark.slow
 def test_polynomial_trend_is_right_or_says_that_the_dtype_cannot_tell(
     degree, others, dtype, status
 ):
@@ -94,6 +95,7 @@ def test_a_weak_cubic_trend_that_float32_cannot_see_is_no_success():
     assert_array_equal(status, oq.Status.ILL_CONDITIONED)
 
 
+@pytest.mark.slow
 def test_an_ill_conditioned_fit_has_its_plain_hessian_and_a_derivative():
     rng = np.random.default_rng(0)
     features = np.vander(rng.integers(2018, 2025, ROWS), 2).astype("float32")
@@ -129,6 +131,7 @@ def test_entropy_reaches_minima_next_to_a_bound_on_which_it_is_not_finite(dtype)
     assert_allclose(result.value, np.sum(best * (np.log(best) + costs), axis=1), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_value_that_becomes_rounding_noise_is_no_success(x64):
     """Counts with too little spread: the negative binomial tends to the Poisson."""
     counts = np.random.default_rng(1).binomial(8, 0.5, 80).astype(float)

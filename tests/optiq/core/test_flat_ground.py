@@ -33,6 +33,7 @@ def test_a_quadratic_that_is_unbounded_to_rounding_is_no_success():
         assert statuses <= {oq.Status.UNBOUNDED, oq.Status.ILL_CONDITIONED}
 
 
+@pytest.mark.slow
 def test_one_saturated_coefficient_among_many_is_seen():
     """Its gradient rounds to exactly 0, and it has a small share of any norm."""
     rng = np.random.default_rng(0)

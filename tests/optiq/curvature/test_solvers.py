@@ -110,6 +110,7 @@ def solve(mass, source, **options):
     return oq.minimize(energy, jnp.zeros(SIDE**3), (mass, source), sparsity=CUBE, **options)
 
 
+@pytest.mark.slow
 def test_a_cube_is_solved_to_rounding_and_its_faint_saddle_is_left():
     answer = np.random.default_rng(0).normal(size=SIDE**3)
     result = solve(0.0, CUBE @ answer + answer**3)

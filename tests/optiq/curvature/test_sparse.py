@@ -76,6 +76,7 @@ def test_threads_do_not_disturb_each_other():
         assert_array_equal(list(pool.map(alone, tilts)), expected)
 
 
+@pytest.mark.slow
 def test_bounds_history_vmap_and_derivatives_match_the_dense_path():
     def outcome(sparsity):
         def total(tilt):

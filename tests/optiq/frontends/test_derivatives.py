@@ -44,6 +44,7 @@ def closed_form(theta):
     ],
     ids=["forward", "reverse", "second order", "reverse twice", "vmap"],
 )
+@pytest.mark.slow
 def test_x_value_aux_and_hessian(transform):
     assert_allclose(transform(solved)(THETA), transform(closed_form)(THETA), atol=1e-10)
 

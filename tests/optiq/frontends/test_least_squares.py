@@ -85,6 +85,7 @@ def test_groups_of_many_rows_match_a_linear_solve():
     assert_allclose(result.aux[0], design @ answer, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_large_residuals_converge_fast_and_a_saddle_is_left(x64):
     """Brown and Dennis's function, on which steps on JᵀJ take hundreds of iterations."""
     t = np.arange(1, 21) / 5

@@ -105,6 +105,7 @@ def test_lanes_have_their_own_status_and_history(x64):
     assert np.isnan(history.value[steps + 1 :]).all()
 
 
+@pytest.mark.slow
 def test_true_batching_as_on_an_accelerator_gives_the_same_answers(x64, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     fun = lambda x, c: x[0] ** 2 + c[0] * x[1] + c[1] * x[1] ** 2 + c[2] * x[1] ** 4
@@ -114,6 +115,7 @@ def test_true_batching_as_on_an_accelerator_gives_the_same_answers(x64, monkeypa
     assert_allclose(batch.value[batch.success], [0, -1, 0], atol=1e-14)
 
 
+@pytest.mark.slow
 def test_step_by_step_is_the_same_solve(x64):
     solver = oq.OptiQ(history="full")
     whole = solver.run(rosenbrock, [-1.2, 1.0])

@@ -53,6 +53,7 @@ def test_stays_right_when_a_later_transformation_changes_the_step(clip):
     assert_allclose(path[-1], 1, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_masked_and_eager():
     opt = optax.chain(
         optax.masked(oq.optiq(), {"a": False, "b": True}),

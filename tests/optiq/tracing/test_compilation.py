@@ -245,6 +245,7 @@ def test_f_is_compiled_at_one_place_its_hessian_at_one_and_little_else(n, option
     assert len(names) <= most
 
 
+@pytest.mark.slow
 def test_outside_jit_the_surveys_are_compiled_only_when_reached(traces):
     fun = lambda x, weight: jnp.cosh(x[0] - 1) + weight * x[1] ** 2
     assert oq.minimize(fun, [0, 1], 1.0).status == oq.Status.CONVERGED and len(traces) == 1

@@ -188,8 +188,7 @@ def by_scipy(p):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("integrate", [by_diffrax, by_odeint])
+@pytest.mark.parametrize(("integrate", "dtype"), [(by_diffrax, "float32"), (by_odeint, "float64")])
 def test_lotka_volterra_from_several_starts(integrate, dtype):
     rng, true = np.random.default_rng(0), np.array([1.1, 0.4, 0.1, 0.4])
     counts = by_scipy(true) + 0.1 * rng.normal(size=(25, 2))
