@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks import comparison, peers
 from benchmarks.harness import Row
 
-SOLVERS = ["OptiQ", "optimistix.BFGS", "optax.lbfgs", "L-BFGS-B", "trust-exact"]
+SOLVERS = ["OptiQ", "optax.lbfgs", "L-BFGS-B"]
 FITS = ["logistic-200", "poisson-200", "logistic-600", "poisson-600", "logistic-2000"]
 ROWS_PER_PARAMETER = 4
 CONDITION = 1e4

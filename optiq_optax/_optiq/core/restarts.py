@@ -24,6 +24,8 @@ _RETURNED = 1 / 8
 _MAX_STEPS = 45
 # If so many points have seemed minima and were not, the solve is creeping down a slope.
 CREEP = 2
+# A Newton step that fails has left something to gain if it promised this many roundings of f.
+_PROMISE = 6.0
 
 
 def jitter(state: State, plan: Plan, count: Array) -> Array:
@@ -45,11 +47,13 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
     """Whether the point may only seem flat.
 
     It may if earlier restarts have crept down a slope that sinks below rounding. Or if the terms
-    of f cancel, and rounding hides a second direction beside one that is known to be real.
+    of f cancel, and rounding hides a second direction beside one that is known to be real. Or
+    if no direction is flat, and the Newton step along a faint one promised a fall that it missed.
     """
     (real, flat), value = plan.hidden, jnp.abs(state.point.value)
     cancels = plan.rounding.value > rounding.ULPS**2 * problem.eps * value
     hidden = cancels & (value > problem.eps**1.5 * state.gain) & (real > 0) & (real + flat > 1)
+    hidden |= (real > 0) & (flat == 0) & (plan.predicted > _PROMISE * plan.rounding.value)
     if problem.objective.program.mode.second == "differences":  # They cannot tell real from flat.
         hidden = jnp.any(plan.soft)
     if problem.objective.hessian_data is not None:
