@@ -64,7 +64,8 @@ def doubt(problem: Problem, state: State, plan: Plan) -> Array:
 
 def widened(problem: Problem, state: State, plan: Plan) -> Array:
     """`Memory.start`. Where H is indefinite, a variable too near 0 for f to feel is widened."""
-    own, size, noise = jnp.abs(plan.model.diagonal), plan.rounding.size, plan.rounding.value
+    own, size = jnp.abs(plan.model.diagonal), plan.rounding.size
+    noise = rounding.ULPS * problem.eps * jnp.abs(state.point.value)
     felt = lax.sqrt(LEVEL * noise / own) / _DISTANCE
     widens = (plan.proposal.control > problem.eps**0.5) & (size < _DISTANCE * felt)
     return jnp.where(widens & (felt < jnp.maximum(jnp.max(size), 1)), felt, state.memory.start)
