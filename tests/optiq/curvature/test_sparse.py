@@ -49,6 +49,7 @@ def test_an_arrowhead_needs_two_colours_and_nothing_is_n_by_n():
     assert_allclose(result.x, 1)
 
 
+@pytest.mark.slow
 def test_every_form_of_a_pattern_gives_the_dense_answer():
     below = np.tile(np.arange(N - 1), 2)
     lower = scipy.sparse.coo_array((np.ones(below.size), (below + 1, below)), (N, N))

@@ -25,6 +25,7 @@ def rosenbrock(x):
 
 
 @pytest.mark.parametrize("method", ["sequential", "block"])
+@pytest.mark.slow
 def test_a_larger_problem_matches_scipy(method, x64):
     result = oq.minimize(rosenbrock, np.linspace(0.5, 2, 30), method=method)
     assert result.success and result.quiescent.all()

@@ -37,6 +37,7 @@ def test_takes_the_steps_of_minimize_and_honours_its_tolerances():
     assert_allclose(loose.value, [2, 4], rtol=2e-2)
 
 
+@pytest.mark.slow
 def test_result_codes_in_a_batch():
     def solve(c):
         fn = lambda y, c: c[0] * y**2 + c[1] * y
@@ -61,6 +62,7 @@ def test_max_steps():
 
 
 @pytest.mark.parametrize("adjoint", [optx.ImplicitAdjoint(), optx.RecursiveCheckpointAdjoint()])
+@pytest.mark.slow
 def test_adjoints(adjoint):
     def height(centre):
         solver = OptiQMinimiser(1e-10, 1e-10)
