@@ -62,7 +62,7 @@ def environment() -> dict[str, Any]:
     installed = {d.name.lower(): d.version for d in metadata.distributions()}
     return {
         "date": datetime.date.today().isoformat(),
-        "arguments": sys.argv[1:],
+        "arguments": [Path(argument).name for argument in sys.argv[1:]],
         "processor": cpuinfo.get_cpu_info().get("brand_raw"),
         "cores": os.cpu_count(),
         "device": jax.devices()[0].device_kind,
