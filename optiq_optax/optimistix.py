@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optiq_optax._optiq.arrays import integer
 from optiq_optax._optiq.core import loop
 from optiq_optax._optiq.core.problem import Problem
 from optiq_optax._optiq.core.state import State
@@ -73,6 +74,26 @@ def _iterate_bwd(_: None, cotangent: Any, varies: Any, problem: Problem, state: 
     return (nothing() if cotangent is None else lax.cond(cotangent.any(), pull_back, nothing))[0]
 
 
+class _State(NamedTuple):
+    """`count` is the number of optimistix's steps."""
+
+    solve: State
+    count: Array  # type: ignore[assignment]
+
+
+def _raised(value: Array, aux: Any, wanted: Array) -> Any:
+    """`aux`, with any copy of `value` in it slightly raised if that is `wanted`."""
+
+    def lift(leaf: Any) -> Any:
+        if not eqx.is_inexact_array(leaf) or leaf.shape:
+            return leaf
+        limits = jnp.finfo(leaf.dtype)
+        rise = lax.stop_gradient(limits.eps**0.5 * jnp.abs(leaf) + limits.tiny / limits.eps)
+        return jnp.where(wanted & (leaf == value), leaf + rise, leaf)
+
+    return jax.tree.map(lift, aux)
+
+
 class OptiQMinimiser(optimistix.AbstractMinimiser):
     """OptiQ for `optimistix.minimise`. Each of its steps is one accepted step of `minimize`.
 
@@ -120,24 +141,31 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
 
     def init(
         self, fn: Any, y: Any, args: Any, options: Any, f_struct: Any, aux_struct: Any, tags: Any
-    ) -> State:
+    ) -> _State:
         problem, y = lax.stop_gradient((self._problem(fn, y, args), y))
-        return jax.tree.map(jnp.asarray, State.at(problem, problem.layout.ravel(y)))
+        return jax.tree.map(
+            jnp.asarray, _State(State.at(problem, problem.layout.ravel(y)), integer(0))
+        )
 
     def step(
-        self, fn: Any, y: Any, args: Any, options: Any, state: State, tags: Any
-    ) -> tuple[Any, State, Any]:
-        problem = self._problem(fn, y, args, state.num_steps)
-        state = driver.step(problem, state)
-        return problem.layout.unravel(_iterate(problem, state)), state, fn(y, args)[1]
+        self, fn: Any, y: Any, args: Any, options: Any, state: _State, tags: Any
+    ) -> tuple[Any, _State, Any]:
+        problem = self._problem(fn, y, args, state.solve.num_steps)
+        solve = driver.step(problem, state.solve)
+        # `BestSoFarMinimiser` returns y0, which has no derivative, unless it sees a lower value. It
+        # reads them from aux. So y0 seems a little higher than it is, and a second step follows.
+        aux = _raised(*fn(y, args), wanted=state.count == 0)
+        return problem.layout.unravel(_iterate(problem, solve)), _State(solve, state.count + 1), aux
 
     def terminate(
-        self, fn: Any, y: Any, args: Any, options: Any, state: State, tags: Any
+        self, fn: Any, y: Any, args: Any, options: Any, state: _State, tags: Any
     ) -> tuple[Array, Any]:
-        result = optimistix.RESULTS.successful
-        for status, failure in _FAILURES.items():
-            result = optimistix.RESULTS.where(state.status == status, failure, result)
-        return jnp.asarray(state.status != Status.RUNNING), result
+        status, result = state.solve.status, optimistix.RESULTS.successful
+        for code, failure in _FAILURES.items():
+            result = optimistix.RESULTS.where(status == code, failure, result)
+        return (status != Status.RUNNING) & (
+            (status != Status.CONVERGED) | (state.count > 1)
+        ), result
 
     def postprocess(
         self,
@@ -146,11 +174,13 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
         aux: Any,
         args: Any,
         options: Any,
-        state: State,
+        state: _State,
         tags: Any,
         result: Any,
     ) -> tuple[Any, Any, dict[str, Array]]:
         problem = self._problem(fn, y, args)
-        y = problem.layout.unravel(_minimiser(problem, state))
-        stats = {name: getattr(state, name) for name in ("status", "num_hessians", "num_grads")}
+        y = problem.layout.unravel(_minimiser(problem, state.solve))
+        stats = {
+            name: getattr(state.solve, name) for name in ("status", "num_hessians", "num_grads")
+        }
         return y, fn(y, args)[1], stats

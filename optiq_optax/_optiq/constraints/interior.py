@@ -75,7 +75,7 @@ def start(
     ends = free & (lower > -np.inf), free & (upper < np.inf)
     counts, sided = (jnp.concatenate([own, *ends]) for own in (np.ones(m, bool), ~equal))
     softness = jnp.concatenate([1 / penalties, jnp.zeros(2 * n, x.dtype)])
-    scales, first = jnp.concatenate([units, size, size]), worth
+    scales = jnp.concatenate([units, size, size])
 
     def rows(x: Array, values: Array) -> Array:
         return jnp.where(counts, jnp.concatenate([values, x - lower, upper - x]), 0)
@@ -97,21 +97,21 @@ def start(
         curvature = blank.evaluate(shaped, x, YES, jnp.zeros(n, bool))[0]
 
         def factor(carry: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
-            added = weights[m:].reshape(2, n).sum(0) + carry[0] * first / size**2
+            added = weights[m:].reshape(2, n).sum(0) + carry[0] * worth / size**2
             raised = jnp.where(carry[0] > 0, 8 * carry[0], jnp.maximum(last.shift / 4, eps**0.5))
             return raised, carry[0], curvature.factor(free, added)
 
         _, shift, factored = lax.while_loop(
             lambda carry: ~carry[2].ok & (carry[0] < 1 / eps),
             factor,
-            (0 * first, 0 * first, curvature.empty_factor()),
+            (0 * worth, 0 * worth, curvature.empty_factor()),
         )
 
         def direction(aim: Array) -> tuple[Array, Array, Array]:
             """Newton's, towards products of slack and multiplier that equal `aim`."""
             wanted = jnp.where(sided, aim / duals, 0)
             pull = duals + weights * (wanted - values)
-            grad = pull_back((jnp.ones_like(first), -pull[:m]))[0] - pull[m:-n] + pull[-n:]
+            grad = pull_back((jnp.ones_like(worth), -pull[:m]))[0] - pull[m:-n] + pull[-n:]
             move = -factored.solve(grad)
             change = pull - duals - weights * jnp.concatenate([linear(move)[1], move, -move])
             return move, jnp.where(sided, wanted - slacks - slacks / duals * change, 0), change
@@ -123,7 +123,7 @@ def start(
         aim = jnp.clip(jnp.nan_to_num(share), *_CENTRING) * level - primal * dual * slip * change
         move, slip, change = direction(aim)
         primal, dual = reach(slacks, slip), reach(duals, change)
-        error = jnp.maximum(jnp.max(jnp.abs(values - slacks) / (scales + slacks)), level / first)
+        error = jnp.maximum(jnp.max(jnp.abs(values - slacks) / (scales + slacks)), level / worth)
         error = jnp.maximum(error, jnp.max(jnp.abs(move) / size) ** 2 * _TOLERANCE)
         return _Iterate(
             jnp.clip(x + primal * move, lower, upper),
@@ -139,12 +139,12 @@ def start(
     slacks = jnp.abs(rows(x, objective.aux(x)[1]))
     slacks = jnp.where(sided, slacks.at[:m].max(_INSIDE * units), 0)
     begun = _Iterate(
-        x, slacks, jnp.where(sided, first / slacks, 0), 0 * first, 1 + 0 * first, integer(0)
+        x, slacks, jnp.where(sided, worth / slacks, 0), 0 * worth, 1 + 0 * worth, integer(0)
     )
     tolerance = _TOLERANCE * eps**0.5
     last = lax.while_loop(lambda i: (i.error > tolerance) & (i.count < _MOST_STEPS), advance, begun)
 
-    active = sided & (last.slacks / scales < last.duals * scales / first)
+    active = sided & (last.slacks / scales < last.duals * scales / worth)
     x = jnp.where(active[m:-n], lower, jnp.where(active[-n:], upper, last.x))
     multipliers = jnp.where(equal | active[:m], last.duals[:m], 0)
     return Start(last.error <= tolerance, x, multipliers, last.count)

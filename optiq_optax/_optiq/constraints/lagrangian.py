@@ -16,10 +16,11 @@ import numpy as np
 from jax import Array
 
 from optiq_optax._optiq.tracing import devices
-from optiq_optax._optiq.tracing.capture import Capture, capture, full_precision
+from optiq_optax._optiq.tracing.capture import Capture, capture, full_precision, real_arrays
 from optiq_optax._optiq.tracing.objective import Layout, Objective, identify
 
 _KINDS = "equalities", "inequalities"
+_HINT = " For a == b or a >= b, return a - b."
 
 
 def is_equality(rows: Layout) -> np.ndarray:
@@ -62,7 +63,9 @@ def trace(
 
     def checked(x: chex.ArrayTree, *args: Any) -> tuple[Any, ...]:
         pairs = zip(functions, _KINDS, strict=True)
-        return tuple(None if f is None else _checked(f(x, *args), kind) for f, kind in pairs)
+        return tuple(
+            None if f is None else real_arrays(f(x, *args), kind, _HINT) for f, kind in pairs
+        )
 
     def augment(captured: Capture) -> tuple[Objective, Layout]:
         rows = Layout.of(captured.outputs.unflatten(var.aval for var in captured.jaxpr.outvars))
@@ -80,27 +83,7 @@ def trace(
         terms = devices.vary([np.zeros(rows.size, layout.dtype)] * 2, objective.program.axes)
         with jax.numpy_dtype_promotion("standard"):
             closed = jax.make_jaxpr(augmented)(data, terms, jax.tree.leaves(x))
-        jaxpr, arguments = closed.jaxpr, data[2] + data[3] + terms
-        whole = Capture(
-            jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]),
-            jax.tree.structure((0, (0, 0))),
-            [*closed.consts, *data[0], *data[1]],
-            arguments,
-        )
+        whole = Capture.of(closed, (0, (0, 0)), data[0] + data[1], data[2] + data[3] + terms)
         return identify(whole, None, layout), rows
 
     return capture(checked, x, args, augment)
-
-
-def _checked(values: Any, kind: str) -> Any:
-    def check(path: Any, leaf: Any) -> Array:
-        is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float | int | complex)
-        dtype = jnp.result_type(leaf) if is_number else type(leaf).__name__
-        if not is_number or not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(
-                f"{kind}{jax.tree_util.keystr(path)} has type {dtype}, but constraints must be "
-                "real floating-point arrays. For a == b or a >= b, return a - b."
-            )
-        return jnp.asarray(leaf)
-
-    return jax.tree.map_with_path(check, values)

@@ -162,8 +162,8 @@ def _review(problem: Problem, state: State, values: Array, gap: Array) -> State:
         back = lost | (level & (share > 2))
         anchor = select(first | ((share <= 1) & ~lost), here, outer.anchor)
         point, multipliers, _ = select(back, anchor, here)
-        fitted = lax.select(back, outer.penalties / outer.stiffness, scale.penalties)
-        penalties = stiffness * fitted
+        refit = first | (scale.felt & ~back)
+        penalties = stiffness * jnp.where(refit, scale.penalties, outer.penalties / outer.stiffness)
         last = jnp.where(first | back | soften, jnp.inf, gap)
         new = Outer(
             multipliers, penalties, values, stiffness, outer.softened | soften, last, start, anchor

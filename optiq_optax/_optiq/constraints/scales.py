@@ -17,11 +17,15 @@ _LINE = 6
 
 
 class Scales(NamedTuple):
-    """`worth` is f's change for each variable, `units` each c's, and `noise` c's rounding."""
+    """`worth` is f's change for each variable, `units` each c's, and `noise` c's rounding.
+
+    A c is `felt` if it has changed at all.
+    """
 
     worth: Array
     units: Array
     noise: Array
+    felt: Array
 
     @property
     def penalties(self) -> Array:
@@ -60,7 +64,7 @@ def measure(problem: Problem, x: Array, size: Array) -> Scales:
     changes = jnp.abs(table[_LINE:] - table[:1])
     scales = jnp.mean(jnp.where(lax.is_finite(changes), changes, 0), axis=0)
     own = jnp.where(lax.is_finite(table[0]) & (table[0] != 0), jnp.abs(table[0]), 1)
-    scales = jnp.where(scales > 0, scales, own)
+    felt, scales = scales[:-1] > 0, jnp.where(scales > 0, scales, own)
     noise = jnp.max(jnp.abs(jnp.diff(table[:_LINE, :-1], 4, axis=0)), axis=0)
     noise = jnp.where(lax.is_finite(noise), noise, 0)
-    return Scales(scales[-1] / x.size**0.5, scales[:-1], noise)
+    return Scales(scales[-1] / x.size**0.5, scales[:-1], noise, felt)

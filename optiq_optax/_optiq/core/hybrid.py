@@ -46,14 +46,16 @@ def review(problem: Problem, state: State, plan: Plan) -> tuple[Plan, Array]:
     """The plan with the rounding of a sum of squares, and whether it must wait for the Hessian.
 
     An error δ in r changes f by r·δ + |δ|² / 2. It changes the gradient by Jᵀδ, and so cannot make
-    a step promise more than |δ|² / 2, however soft its direction.
+    a step promise more than |δ|² / 2, however soft its direction. With m residuals, about n / m of
+    that lies in the range of J.
     """
     assert isinstance(problem.objective, Squares)
     value, eps, noise = state.point.value, problem.eps, plan.rounding
-    square = eps**2 * _terms(plan)
+    square, count = eps**2 * _terms(plan), problem.objective.num_residuals
     floor = rounding.ULPS * eps * value + square + rounding.underflow(value, eps)
-    cross = lax.sqrt(value) * lax.sqrt(square / problem.objective.num_residuals)
-    stationary = noise.stationary & ((plan.predicted <= floor) | (state.stage > Stage.TEST))
+    cross = lax.sqrt(value) * lax.sqrt(square / count)
+    promise = floor - square * max(1 - _DEVIATIONS * problem.layout.size / count, 0)
+    stationary = noise.stationary & ((plan.predicted <= promise) | (state.stage > Stage.TEST))
     level = jnp.minimum(noise.value, floor + _DEVIATIONS * cross)
     plan = plan._replace(rounding=noise._replace(value=level, stationary=stationary))
     return plan, _lacks_hessian(problem, state, plan)
@@ -79,6 +81,18 @@ def pull(
         chord, lambda: objective.bend(here.x, plan.proposal.step, tried.x), lambda: tried.grad
     )
     return chord, tried._replace(grad=grad)
+
+
+def credit(problem: Problem, state: State, plan: Plan, settled: Settling) -> Settling:
+    """Where JᵀJ is the truer curvature, it is believed on a step that leaves f level.
+
+    Along a curved valley, neither the values nor the slopes can show so small a gain.
+    """
+    noise = plan.rounding.value
+    level = (plan.predicted <= noise) & (settled.point.value <= state.point.value + noise)
+    level &= _is_slight(problem, state, plan) & (plan.hidden.flat == 0) & ~state.memory.exact
+    level &= (state.stage == Stage.STEP) & ~plan.rounding.stationary
+    return settled._replace(decrease=lax.select(level, plan.predicted, settled.decrease))
 
 
 def update(problem: Problem, old: State, plan: Plan, settled: Settling, state: State) -> State:

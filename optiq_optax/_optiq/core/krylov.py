@@ -115,7 +115,8 @@ def least_curvature(
 
     Returns:
         The softest direction found, its curvature, whether H may not be positive definite beyond
-        `level` times its scales, and the number of products.
+        `level` times its scales, and the number of products. If the curvature is positive, that
+        direction is H⁻¹ times a push of unit size.
     """
     assert isinstance(model.curvature, MatrixFree)
     push = jnp.where(model.free, bounds.inward(problem.box, model.x) * lax.sqrt(model.weights), 0)
@@ -134,4 +135,5 @@ def least_curvature(
     concave = last.curvature <= 0
     softest = lax.select(concave, last.direction, last.solution)
     doubtful = concave if problem.gtol is not None else ~solved | (last.soft > 0)
-    return softest, dot(push, last.solution), doubtful & (limit > 0), last.count
+    energy = lax.select(concave, last.curvature, dot(push, last.solution))
+    return softest, energy, doubtful & (limit > 0), last.count

@@ -130,6 +130,10 @@ def _plan(
 
 
 def _update(problem: Problem, old: State, planned: Plan, searched: Search, active: Array) -> State:
+    if problem.slow_fall:
+        searched = searched._replace(
+            settling=hybrid.credit(problem, old, planned, searched.settling)
+        )
     state = update.apply(problem, old, planned, searched, active)
     if isinstance(problem.objective, Squares):
         state = hybrid.update(problem, old, planned, searched.settling, state)

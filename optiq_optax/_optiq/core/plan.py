@@ -84,9 +84,8 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     proposal = bounds.propose(limits, forced, control, propose)
     level = _SOFT * problem.objective.program.hessian_eps
     if problem.matrix_free:
-        return Plan(
-            model, noise, reach, *_by_products(problem, state, model, noise, proposal, level)
-        )
+        rest = _by_products(problem, state, model, noise, proposal, inertia, level)
+        return Plan(model, noise, reach, *rest)
     push = jnp.where(model.free, push, 0)
     softest = proposal.factor.solve(push)
     soft = dot(push - level * jnp.abs(model.diagonal) * softest, softest) < 0
@@ -103,7 +102,13 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
 
 
 def _by_products(
-    problem: Problem, state: State, model: Model, noise: Rounding, proposal: Proposal, level: float
+    problem: Problem,
+    state: State,
+    model: Model,
+    noise: Rounding,
+    proposal: Proposal,
+    inertia: Array,
+    level: float,
 ) -> tuple[Any, ...]:
     """The rest of a matrix-free plan, from `proposal` on. A step needs only its prediction."""
     predicted = proposal.factor if problem.box is None else model.decrease(proposal.step)
@@ -123,7 +128,10 @@ def _by_products(
             return move, model.curvature.multiply(move)
 
         probe, force = lax.cond(state.stage == Stage.TEST, probed, lambda: (probe, force))
-    proposal = krylov.with_estimate(model, proposal._replace(products=proposal.products + products))
+    # As with a factor, the damping is what it takes to make H positive definite.
+    damping = jnp.fmax(proposal.control, -energy / dot(inertia * softest, softest))
+    proposal = proposal._replace(control=damping, products=proposal.products + products)
+    proposal = krylov.with_estimate(model, proposal)
     hidden = Hidden(flat=doubtful.astype(jnp.int32))
     return proposal, predicted, softest, probe, force, doubtful & proposal.quiescent, hidden
 

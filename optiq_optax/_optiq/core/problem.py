@@ -41,7 +41,8 @@ class Problem:
         slow_fall: For a sum of squares, the share of f that a step must remove for the next to do
             with JᵀJ. It is 0 if the solve has only one kind of curvature.
         layer: With constraints, what changes the objective between trips. It has `blank(x, xp)` for
-            `State.outer`, `pose(problem, outer)` and `update(problem, old state, state)`.
+            `State.outer`, `pose(problem, outer)`, `shorten(problem, state, plan)` and
+            `update(problem, old state, state)`.
     """
 
     objective: Objective

@@ -13,15 +13,14 @@ from optiq_optax._optiq.arrays import NO, dot, first_case, integer, select
 from optiq_optax._optiq.core import rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
-from optiq_optax._optiq.core.rounding import LEVEL, along, reach
+from optiq_optax._optiq.core.rounding import FAR, LEVEL, along, reach
 from optiq_optax._optiq.core.state import State
 from optiq_optax._optiq.core.status import Status
 
 # f is linear along a step that keeps this share of its slope.
 _LINEAR = 0.9
-# A fall counts as endless beyond this many times the variables' size. Level ground is scanned
-# further, since the variable that scales the ray may by chance be near 0.
-_FAR, _WIDE = 256.0, 16384.0
+# Level ground is scanned to this many sizes, since the variable that scales the ray may be near 0.
+_WIDE = 64 * FAR
 # One side is steep if it rises this many times more than the other may.
 _STEEP = 8.0
 # This many times rise / slope past its edge, a hinge up to the cubic has ended. An exponential or
@@ -110,7 +109,7 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         falls = -rise > 4 * plan.rounding.value_after(tried.x - x) + 4 * state.restart.noise
         falls &= -rise <= 2 * expected
         # No minimum can lie ahead if the curvature that it takes would be lost in rounding.
-        endless = falls & (reach(tried.x - x, size) > _FAR)
+        endless = falls & (reach(tried.x - x, size) > FAR)
         endless &= rise < jnp.minimum(2 * last.rise, -state.gain)
         endless &= -rise < eps / LEVEL * dot(jnp.abs(plan.model.diagonal) * move, move)
         return new._replace(
@@ -170,11 +169,11 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         )
 
     def tail() -> Ray:
-        fades = (slope / last.slope > _TAIL) & (slope / last.slope < 1 / 2) & (rise > -grown)
+        fades = (slope / last.slope > _TAIL) & (rise < last.rise / 2) & (rise > -grown)
         fades &= (t - last.steep) * (1 - last.steep) > 0
         # If only ratios matter, a slight error in the ray makes such a tail around 0.
         units = jnp.where(jnp.abs(last.direction) > size / 16, size, jnp.inf)
-        inner = jnp.minimum(jnp.abs(t - last.steep) + 1 / _FAR, reach(state.memory.start, units))
+        inner = jnp.minimum(jnp.abs(t - last.steep) + 1 / FAR, reach(state.memory.start, units))
         fades &= reach(target(state, last._replace(t=last.steep)), units) > inner
         # Hinges may lie close together, so it goes on while f has digits left.
         more = fades & (rise > _TAIL * last.edge + LEVEL**2 * eps * state.gain + 4 * noise)

@@ -10,7 +10,7 @@ from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integ
 from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
-from optiq_optax._optiq.core.rounding import LEVEL, reach
+from optiq_optax._optiq.core.rounding import FAR, LEVEL, reach
 from optiq_optax._optiq.core.state import Restart, Stage, State
 from optiq_optax._optiq.core.status import Status
 
@@ -29,11 +29,12 @@ _PROMISE = 6.0
 
 
 def jitter(state: State, plan: Plan, count: Array) -> Array:
-    """The next point at which to measure the noise."""
+    """The next point at which to measure the noise, or after those, as far again as x has come."""
     x = state.point.x
     ulp = jnp.minimum(plan.rounding.x, 2 * jnp.finfo(x.dtype).eps * plan.rounding.size)
     offset = jnp.where(plan.model.free, generic_vector(x) * ulp, 0)
-    return x + (-2) ** (count + 1).astype(x.dtype) * offset
+    ahead = bounds.project(plan.reach, 2 * x - rounding.origin(x, state.memory.start))
+    return lax.select(count < JITTERS, x + (-2) ** (count + 1).astype(x.dtype) * offset, ahead)
 
 
 def noise_at(state: State, aim: Array, tried: Point) -> Array:
@@ -43,17 +44,29 @@ def noise_at(state: State, aim: Array, tried: Point) -> Array:
     return jnp.where(tried.value < jnp.inf, jnp.nan_to_num(2 * jnp.abs(error), posinf=0), undefined)
 
 
-def doubt(problem: Problem, state: State, plan: Plan) -> Array:
+def prepare(problem: Problem, state: State, plan: Plan) -> Restart:
+    """What a failed test hands on: its doubt, and the flat direction if it has found just one."""
+    single = (plan.hidden.flat == 1) & (plan.hidden.real == 0)
+    single &= plan.proposal.control < problem.eps**0.5
+    offset = jnp.where(single, plan.softest, 0)
+    return state.restart._replace(doubt=_doubt(problem, state, plan), offset=offset)
+
+
+def _doubt(problem: Problem, state: State, plan: Plan) -> Array:
     """Whether the point may only seem flat.
 
     It may if earlier restarts have crept down a slope that sinks below rounding. Or if the terms
     of f cancel, and rounding hides a second direction beside one that is known to be real. Or
     if no direction is flat, and the Newton step along a faint one promised a fall that it missed.
+    Or if a variable has run far out, to where f hardly feels it.
     """
     (real, flat), value = plan.hidden, jnp.abs(state.point.value)
     cancels = plan.rounding.value > rounding.ULPS**2 * problem.eps * value
     hidden = cancels & (value > problem.eps**1.5 * state.gain) & (real > 0) & (real + flat > 1)
     hidden |= (real > 0) & (flat == 0) & (plan.predicted > _PROMISE * plan.rounding.value)
+    x, own = state.point.x, jnp.abs(plan.model.diagonal)
+    faded = (own > 0) & (own * x**2 < problem.eps * state.gain) & plan.model.free
+    hidden |= jnp.any(faded & (jnp.abs(x) > FAR * jnp.abs(state.memory.start)))
     if problem.objective.program.mode.second == "differences":  # They cannot tell real from flat.
         hidden = jnp.any(plan.soft)
     if problem.objective.hessian_data is not None:
@@ -71,8 +84,8 @@ def widened(problem: Problem, state: State, plan: Plan) -> Array:
     return jnp.where(widens & (felt < jnp.maximum(jnp.max(size), 1)), felt, state.memory.start)
 
 
-def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restart:
-    """The restarts for a point at which the noise in f has been `measured`."""
+def begin(problem: Problem, state: State, plan: Plan, measured: Array, ahead: Point) -> Restart:
+    """The restarts for a point at which the noise in f has been `measured`, and f seen `ahead`."""
     here, eps, estimated = state.point, problem.eps, plan.rounding
     own, start = jnp.abs(plan.model.diagonal), state.memory.start
     # The nearest floats to a minimiser are higher by the last term.
@@ -104,9 +117,11 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array) -> Restar
     # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
     size = lax.select(vanished, rounding.sizes(here.x, eps**0.5 * start), estimated.size)
     # Beside a kink each sideways restart would find a point that is only slightly lower.
-    length = jnp.maximum(reach(plan.softest, size), rounding.underflow(noise, eps))
-    aside = jnp.where(stationary | saddle, _DISTANCE * plan.softest / length, 0)
-    onward, doubt = plan.proposal.step, state.restart.doubt
+    softest = lax.select(jnp.any(state.restart.offset != 0), state.restart.offset, plan.softest)
+    length = jnp.maximum(reach(softest, size), rounding.underflow(noise, eps))
+    aside = jnp.where(stationary | saddle, _DISTANCE * softest / length, 0)
+    onward = lax.select(ahead.value <= here.value + noise, ahead.x - here.x, plan.proposal.step)
+    doubt = state.restart.doubt
     return Restart(count, aside, onward, noise, state.num_steps, verdict, doubt, NO)
 
 
@@ -146,7 +161,8 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
     def following() -> State:
         left = restart.remaining - 1
         # One that is stuck higher up shows a valley whose slope the steps cannot follow.
-        fails = ((higher & ~confirms) | (restart.doubt & ~back)) & ~onward | wild
+        stuck = (higher | (~stalled & (rise > 2 * noise))) & ~confirms
+        fails = (stuck | (restart.doubt & ~back)) & ~onward | wild
         verdict = first_case((fails, Status.ILL_CONDITIONED), otherwise=restart.verdict)
         # One that has come back, or never left, has found no level ground to scan.
         ray = ~back & (reach(away, plan.rounding.size) > problem.eps**0.5) & (problem.gtol is None)

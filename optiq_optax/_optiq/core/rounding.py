@@ -16,6 +16,8 @@ from optiq_optax._optiq.tracing import cpu
 ULPS = 8.0
 # Values of f within this many times its measured rounding are level.
 LEVEL = 16.0
+# A move of this many times a variable's size has run far out.
+FAR = 256.0
 # Where f is all but linear in a variable, its weight lets a unit step be this many times its size.
 _LINEAR_REACH = 10.0
 # A variable that has shrunk to this share of its start is as good as zero.

@@ -21,7 +21,7 @@ class Search(NamedTuple):
 
     Attributes:
         probing: Whether the `TEST` stage has passed from its Newton step to its probe.
-        noise: The most that the `RESTART` stage has measured.
+        noise: The most that the `RESTART` stage has measured. Its last point is in `settling`.
     """
 
     target: Array
@@ -108,10 +108,13 @@ def _advance(
         return search._replace(target=target, go_on=go_on, probe=probe)
 
     def measure() -> Search:
-        noise = jnp.maximum(search.noise, restarts.noise_at(state, search.target, tried))
-        target = restarts.jitter(state, plan, search.num_grads)
+        near = search.num_grads <= restarts.JITTERS
+        noise = jnp.where(near, restarts.noise_at(state, search.target, tried), 0)
         return search._replace(
-            target=target, go_on=search.num_grads < restarts.JITTERS, noise=noise
+            target=restarts.jitter(state, plan, search.num_grads),
+            go_on=near,
+            noise=jnp.maximum(search.noise, noise),
+            settling=search.settling._replace(point=tried),
         )
 
     def follow() -> Search:

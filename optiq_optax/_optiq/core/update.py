@@ -141,13 +141,13 @@ def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> O
         noisy=memory.noisy + 1,
         start=restarts.widened(problem, state, plan),
     )
-    restarting = state.restart.remaining > 0
-    doubt = lax.select(restarting, state.restart.doubt, restarts.doubt(problem, state, plan))
-    return Outcome(gains, gains, stage, status, memory, state.restart._replace(doubt=doubt))
+    prepared = restarts.prepare(problem, state, plan)
+    restart = select(state.restart.remaining > 0, state.restart, prepared)
+    return Outcome(gains, gains, stage, status, memory, restart)
 
 
 def _after_noise(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
-    restart = restarts.begin(problem, state, plan, search.noise)
+    restart = restarts.begin(problem, state, plan, search.noise, search.settling.point)
     status = first_case((restart.remaining > 0, Status.RUNNING), otherwise=restart.verdict)
     return Outcome(NO, NO, integer(Stage.START), status, state.memory, restart)
 

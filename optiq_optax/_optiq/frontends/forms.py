@@ -27,7 +27,7 @@ _EVALUATIONS_PER_PRODUCT = 4
 _SLOW_FALL = 0.2
 
 
-def choose(solver: OptiQ, objective: Objective) -> Form:
+def choose(solver: OptiQ, objective: Objective, constrained: bool) -> Form:
     """The form that the user has asked for, or else the one that suits the size and the cost."""
     if solver.hessian == "matrix_free":
         return MatrixFreeForm()
@@ -47,7 +47,6 @@ def choose(solver: OptiQ, objective: Objective) -> Form:
         )
     if solver.sparsity is not None:
         derived = dataclasses.replace(objective, hessian_data=None)
-        constrained = (solver.equalities, solver.inequalities) != (None, None)
         return SparseForm(as_sparsity(solver.sparsity, derived, constrained))
     return WideForm(m) if wide else DenseForm()  # type: ignore[return-value]
 

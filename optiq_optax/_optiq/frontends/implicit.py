@@ -41,10 +41,10 @@ def differentiable(problem: Problem, state: State, fixed: int = 0) -> tuple[Poin
 def _jvp(fixed: int, primals: tuple[Problem, State], tangents: tuple[Problem, Any]) -> Any:
     problem, state = primals
     answer = differentiable(problem, state)
-    data = tangents[0].objective
-    data = dataclasses.replace(data, arguments=data.arguments[: len(data.arguments) - fixed])
+    data, end = nonzero(tangents[0].objective), len(problem.objective.data)
+    data = {index: change for index, change in data.items() if not end - fixed <= index < end}
 
-    changes = nonzero(data), nonzero(tangents[0].box)
+    changes = data, nonzero(tangents[0].box)
     # With values for its inputs this derivative is the last, and goes no further than H's.
     last = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(primals))
     tangent = compiled_to_order(3, _tangent, problem.objective.program) if last else _tangent

@@ -188,7 +188,7 @@ def problem_for(solver: OptiQ, fun: Callable[..., Any], x: chex.ArrayTree, args:
         augmented, rows = lagrangian.trace(objective, functions, x, inputs.as_args(args))
         layer = Constraints(objective, layout.dtype.type(0) if gtol is None else gtol, rows)
         objective, gtol = augmented, None
-    form = forms.choose(solver, objective)
+    form = forms.choose(solver, objective, layer is not None)
     if objective.program.mode.second == "differences":
         objective = dataclasses.replace(objective, box=box)
     history, rule = None, _RULES[solver.method]

@@ -38,11 +38,12 @@ def implicit_step(model: Model, inertia: Array, rates: Array, damping: Array) ->
     The damping is raised until the block of those variables is positive definite.
     """
     eps = float(jnp.finfo(damping.dtype).eps)
+    least = jnp.minimum(eps**1.5, eps**0.5 * jnp.min(model.weights / inertia))
 
     def retry(carry: tuple[Array, Array, Factor]) -> tuple[Array, Array, Factor]:
         count, damping, _ = carry
         # Growth speeds up, since damping at rounding level can be many decades short.
-        raised = jnp.maximum(damping * jnp.where((count < 3) | (damping > 1e-3), 4, 32), eps**1.5)
+        raised = jnp.maximum(damping * jnp.where((count < 3) | (damping > 1e-3), 4, 32), least)
         damping = lax.select(count > 0, raised, damping)
         block = settled(model, rates, damping)
         return count + 1, damping, model.curvature.factor(block, damping * inertia)

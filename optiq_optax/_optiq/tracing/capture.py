@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -30,6 +31,37 @@ class Capture(NamedTuple):
     outputs: Any
     constants: list[Any]
     arguments: list[Any]
+
+    @classmethod
+    def of(
+        cls, closed: core.ClosedJaxpr, outputs: Any, constants: list[Any], arguments: list[Any]
+    ) -> Capture:
+        """For a trace that has `constants` among its inputs, and may have closed over more."""
+        jaxpr = closed.jaxpr
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        return cls(jaxpr, jax.tree.structure(outputs), [*closed.consts, *constants], arguments)
+
+
+def real_arrays(tree: Any, name: str, hint: str = "") -> Any:
+    """What a function returned, as arrays. `hint` is for a leaf that is not complex either."""
+
+    def check(path: Any, leaf: Any) -> jax.Array:
+        is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float | int | complex)
+        dtype = jnp.result_type(leaf) if is_number else type(leaf).__name__
+        if is_number and jnp.issubdtype(dtype, jnp.floating):
+            return jnp.asarray(leaf)
+        is_complex = is_number and jnp.issubdtype(dtype, jnp.complexfloating)
+        raise TypeError(
+            f"The {name} must be real floating-point arrays, but {name}"
+            f"{jax.tree_util.keystr(path)} has type {dtype}."
+            + (
+                " Return the real and the imaginary part, as (z.real, z.imag)."
+                if is_complex
+                else hint
+            )
+        )
+
+    return jax.tree.map_with_path(check, tree)
 
 
 @contextlib.contextmanager

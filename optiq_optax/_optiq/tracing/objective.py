@@ -181,6 +181,11 @@ class Objective:
     box: Any = None
 
     @property
+    def data(self) -> list[Any]:
+        """The program's inputs before x. They are also the first leaves of this pytree."""
+        return self.constants + self.arguments
+
+    @property
     def tangent_bytes(self) -> int:
         return self.program.tangent_bytes
 
@@ -195,7 +200,7 @@ class Objective:
 
     def value_and_aux(self, x: Array) -> tuple[Array, Any]:
         """What the user's function returns at `x`."""
-        outputs = self._evaluate(self.program.jaxpr, self.constants + self.arguments, x)
+        outputs = self._evaluate(self.program.jaxpr, self.data, x)
         return self.program.outputs.unflatten(outputs)
 
     def aux(self, x: Array) -> Any:

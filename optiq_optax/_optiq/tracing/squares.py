@@ -15,7 +15,7 @@ from jax.extend import core
 
 from optiq_optax._optiq.arrays import matmul
 from optiq_optax._optiq.tracing import devices, modes
-from optiq_optax._optiq.tracing.capture import Capture, capture, full_precision
+from optiq_optax._optiq.tracing.capture import Capture, capture, full_precision, real_arrays
 from optiq_optax._optiq.tracing.fingerprint import fingerprint
 from optiq_optax._optiq.tracing.objective import (
     Layout,
@@ -146,7 +146,7 @@ class Squares(Objective):
         return max(layout.size, *each) * layout.dtype.itemsize
 
     def _bound(self) -> Iterator[_Bound]:
-        return _bind(self.groups, self.constants + self.arguments)
+        return _bind(self.groups, self.data)
 
     def _leaves(self, x: Array) -> list[Array]:
         return jax.tree.leaves(self.program.layout.unravel(x))
@@ -300,13 +300,7 @@ def _sum(
         return _total(terms).astype(min(rounded, key=lambda dtype: dtype.itemsize)), None
 
     inputs = captured.constants + arguments, jax.tree.leaves(x)
-    closed = jax.make_jaxpr(value)(*inputs)
-    whole = Capture(
-        closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]),
-        jax.tree.structure((0, None)),
-        [*closed.consts, *captured.constants],
-        arguments,
-    )
+    whole = Capture.of(jax.make_jaxpr(value)(*inputs), (0, None), captured.constants, arguments)
     objective = identify(whole, own, layout)
     forward = objective.program.mode.first == "forward" or not fingerprint(captured.jaxpr, 1).opaque
     forward = forward or modes.has_forward(functools.partial(value, inputs[0]), inputs[1])
@@ -349,21 +343,7 @@ def _checked(output: Any, has_aux: bool) -> tuple[Any, Any]:
     if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
         raise TypeError("With has_aux=True, the function must return a pair (residuals, aux).")
     residuals, aux = output if has_aux else (output, None)
-
-    def check(path: Any, leaf: Any) -> Array:
-        is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float | int | complex)
-        dtype = jnp.result_type(leaf) if is_number else type(leaf).__name__
-        if not is_number or not jnp.issubdtype(dtype, jnp.floating):
-            is_complex = is_number and jnp.issubdtype(dtype, jnp.complexfloating)
-            raise TypeError(
-                f"Residuals must be real floating-point arrays, but residuals"
-                f"{jax.tree_util.keystr(path)} has type {dtype}."
-                + " Return the real and the imaginary part, as (z.real, z.imag)."
-                * is_complex
-            )
-        return jnp.asarray(leaf)
-
-    residuals = jax.tree.map_with_path(check, residuals)
+    residuals = real_arrays(residuals, "residuals")
     if not sum(leaf.size for leaf in jax.tree.leaves(residuals)):
         raise ValueError(f"The residuals are empty: the function returned {residuals!r}.")
     return residuals, aux

@@ -74,15 +74,17 @@ def test_adjoints(adjoint):
 
 
 @pytest.mark.slow
-def test_the_best_iterate_has_the_derivative_though_earlier_ones_are_not_minima():
-    def fit(centre):
+def test_the_best_iterate_has_the_derivative_from_any_start():
+    def fit(centre, start):
         fn = lambda y, centre: (jnp.log1p((y - centre**2) ** 2), 2 * y)  # Concave far out.
         solver = optx.BestSoFarMinimiser(OptiQMinimiser(1e-10, 1e-10))
         adjoint = optx.RecursiveCheckpointAdjoint()
-        solution = optx.minimise(fn, solver, -50.0, centre, has_aux=True, adjoint=adjoint)
+        solution = optx.minimise(fn, solver, start, centre, has_aux=True, adjoint=adjoint)
         return solution.value + solution.aux
 
-    assert_allclose(jax.jit(jax.grad(fit))(1.5), 9, rtol=1e-6)
+    slope = jax.jit(jax.grad(fit))
+    for start in (-50.0, 1.5**2, 1.5**2 + 1e-12):  # Far away, at the minimum, and all but there.
+        assert_allclose(slope(1.5, start), 9, rtol=1e-6)
 
 
 @pytest.mark.slow
