@@ -46,9 +46,10 @@ def noise_at(state: State, aim: Array, tried: Point) -> Array:
 
 def prepare(problem: Problem, state: State, plan: Plan) -> Restart:
     """What a failed test hands on: its doubt, and the flat direction if it has found just one."""
-    single = (plan.hidden.flat == 1) & (plan.hidden.real == 0)
-    single &= plan.proposal.control < problem.eps**0.5
-    offset = jnp.where(single, plan.softest, 0)
+    offset, (real, flat, softest) = jnp.zeros_like(plan.softest), plan.hidden
+    if softest is not None:
+        single = (real + flat <= 1) & (plan.proposal.control < problem.eps**0.5)
+        offset = lax.select(single, softest, offset)
     return state.restart._replace(doubt=_doubt(problem, state, plan), offset=offset)
 
 
@@ -60,7 +61,7 @@ def _doubt(problem: Problem, state: State, plan: Plan) -> Array:
     if no direction is flat, and the Newton step along a faint one promised a fall that it missed.
     Or if a variable has run far out, to where f hardly feels it.
     """
-    (real, flat), value = plan.hidden, jnp.abs(state.point.value)
+    (real, flat, _), value = plan.hidden, jnp.abs(state.point.value)
     cancels = plan.rounding.value > rounding.ULPS**2 * problem.eps * value
     hidden = cancels & (value > problem.eps**1.5 * state.gain) & (real > 0) & (real + flat > 1)
     hidden |= (real > 0) & (flat == 0) & (plan.predicted > _PROMISE * plan.rounding.value)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import dot, first_case
+from optiq_optax._optiq.arrays import NO, dot, first_case, select
 from optiq_optax._optiq.core import bounds, rounding, settling
 from optiq_optax._optiq.core.krylov import Estimate
 from optiq_optax._optiq.core.plan import Plan
@@ -86,13 +86,17 @@ def gains(state: State, plan: Plan, settled: Settling) -> Array:
 
 
 class Probe(NamedTuple):
-    """The model says that moving x by ± `offset` changes the gradient by ± `force`."""
+    """The model says that moving x by `scale` times ± `offset` adds as much `force` to the gradient.
+
+    `alone` says that `offset` is along the Newton step, with nothing added.
+    """
 
     offset: Array
     force: Array
     holds: Array
     side: Array
     scale: Array
+    alone: Array = NO
 
 
 def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
@@ -124,13 +128,19 @@ def advance_probe(plan: Plan, last: Probe, tried: Point, solved: Array) -> tuple
     )
     error = dot(miss, response)
     holds = (jnp.abs(error) <= _PROBE_ERROR**2 * dot(force, offset)) & lax.is_finite(tried.value)
-    holds &= jnp.all(
+    holds &= last.alone | jnp.all(
         (jnp.abs(miss) <= 2 * _PROBE_ERROR * plan.model.diagonal * jnp.abs(offset)) | (offset == 0)
     )
     # The gradient at x may by chance have been far below its rounding. So try once more, further.
     again = ~holds & (last.scale == 1)
     side, scale = jnp.where(again, 1, -last.side), jnp.where(again, _PROBE_DISTANCE / 2, last.scale)
-    return last._replace(holds=holds | again, side=side, scale=scale), again | (holds & (side < 0))
+    probe = last._replace(holds=holds | again, side=side, scale=scale)
+    # Among several soft directions, the step's part along one may have cancelled in the sum.
+    alone = holds & (side > 0) & jnp.any(plan.soft) & ~last.alone & (plan.predicted > 0)
+    length = lax.sqrt(dot(last.offset, last.force) / (2 * plan.predicted))
+    step = -length * plan.proposal.step, length * plan.model.grad
+    probe = select(alone, Probe(*step, holds, last.side, last.scale, alone), probe)
+    return probe, again | alone | (holds & (side < 0))
 
 
 def is_regular(

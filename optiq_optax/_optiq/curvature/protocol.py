@@ -21,10 +21,14 @@ class Factor(Protocol):
 
 
 class Hidden(NamedTuple):
-    """How many directions have been found to have real curvature below rounding, or none."""
+    """How many directions have been found to have real curvature below rounding, or none.
+
+    `softest` is the one with the least curvature in a better basis. It is 0 if none was needed.
+    """
 
     real: Any = np.int32(0)
     flat: Any = np.int32(0)
+    softest: Any = None
 
 
 class Curvature(Protocol):
