@@ -174,14 +174,20 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         # If only ratios matter, a slight error in the ray makes such a tail around 0.
         units = jnp.where(jnp.abs(last.direction) > size / 16, size, jnp.inf)
         inner = jnp.minimum(jnp.abs(t - last.steep) + 1 / FAR, reach(state.memory.start, units))
-        fades &= reach(target(state, last._replace(t=last.steep)), units) > inner
+        outside = reach(target(state, last._replace(t=last.steep)), units) > inner
+        fades &= outside
+        unclear = outside & ~fades & (rise > _TAIL * last.rise + grown)
         # Hinges may lie close together, so it goes on while f has digits left.
         more = fades & (rise > _TAIL * last.edge + LEVEL**2 * eps * state.gain + 4 * noise)
         return new._replace(
             t=t - _PAST * rise / slope,
             steep=t,
             phase=first_case((more, Phase.TAIL), otherwise=Phase.DONE),
-            status=first_case((fades & ~more, Status.ASYMPTOTE), otherwise=Status.RUNNING),
+            status=first_case(
+                (fades & ~more, Status.ASYMPTOTE),
+                (unclear, Status.ILL_CONDITIONED),
+                otherwise=Status.RUNNING,
+            ),
         )
 
     return lax.switch(last.phase, [fall, behind, ahead, bisect, tail])
