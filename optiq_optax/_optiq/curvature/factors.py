@@ -69,13 +69,16 @@ class InverseRoot(NamedTuple):
         return matvec(self.root, vecmat(rhs, self.root))
 
 
+def cholesky(matrix: Array) -> tuple[Array, Array]:
+    """The lower factor, and whether there is one. A failure fills it with NaN."""
+    lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)  # LAPACK reads by columns.
+    return lower, lower[-1, -1] > 0
+
+
 class Cholesky(NamedTuple):
-    """A block as `upper.T @ upper`: in the columns of `basis` if `rebased`, else as it stands.
+    """A block as `lower @ lower.T`: in the columns of `basis` if `rebased`, else as it stands."""
 
-    LAPACK reads `upper.T` in column order, so solves need no transposed copy.
-    """
-
-    upper: Array
+    lower: Array
     block: Array
     basis: Array
     rebased: Array
@@ -83,12 +86,12 @@ class Cholesky(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Array, block: Array, basis: Array, rebased: Array) -> Cholesky:
-        upper = lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
-        return cls(upper, block, basis, rebased, jnp.all(diagonal(upper) > 0))
+        lower, ok = cholesky(matrix)
+        return cls(lower, block, basis, rebased, ok)
 
     def solve(self, rhs: Array) -> Array:
         rhs = lax.cond(self.rebased, lambda: vecmat(rhs, self.basis), lambda: rhs)
         rhs = jnp.where(self.block | self.rebased, rhs, 0)
-        solved = jax.scipy.linalg.cho_solve((self.upper.T, True), rhs)
+        solved = jax.scipy.linalg.cho_solve((self.lower, True), rhs)
         solved = lax.cond(self.rebased, lambda: matvec(self.basis, solved), lambda: solved)
         return jnp.where(self.block, solved, 0)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optiq_optax._optiq.arrays import NO, YES, diagonal, matmul, matvec, norm, vecmat
+from optiq_optax._optiq.curvature.factors import cholesky
 from optiq_optax._optiq.curvature.protocol import Hidden, ridge
 from optiq_optax._optiq.tracing.squares import Squares
 
@@ -22,16 +23,16 @@ _ULPS = 4.0
 
 
 class WideFactor(NamedTuple):
-    """In the block `scale` is D^-1/2, `rows` is A = J D^-1/2, and `upper.T @ upper` is I + AAᵀ."""
+    """In the block `scale` is D^-1/2, `rows` is A = J D^-1/2, and `lower @ lower.T` is I + AAᵀ."""
 
     rows: Array
     scale: Array
-    upper: Array
+    lower: Array
     ok: Array
 
     def solve(self, rhs: Array) -> Array:
         def inverse(pull: Array) -> Array:
-            return jax.scipy.linalg.cho_solve((self.upper.T, True), pull)
+            return jax.scipy.linalg.cho_solve((self.lower, True), pull)
 
         rhs *= self.scale
         pull = inverse(matvec(self.rows, rhs))
@@ -101,8 +102,7 @@ class Wide(NamedTuple):
         rounded = eps * jnp.max(diagonal(matrix)) > _ROUNDED
         rows, matrix = lax.cond(rounded, rebased, lambda: (rows, matrix))
         matrix += jnp.diag(1 + ridge(diagonal(matrix)))
-        upper = lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
-        return WideFactor(rows, scale, upper, jnp.all(diagonal(upper) > 0))
+        return WideFactor(rows, scale, *cholesky(matrix))
 
     def empty_factor(self) -> WideFactor:
         unit = jnp.eye(len(self.entries), dtype=self.entries.dtype)
