@@ -1,1 +1,1 @@
-"""Problems, peers and timings. Each command is `python -m benchmarks.<name>`."""
+"""Problems, peers and timings. `python -m benchmarks` lists the commands."""

@@ -19,6 +19,7 @@ from tabulate import tabulate
 
 RESULTS = Path(__file__).parent / "results"
 _PACKAGES = {"jax", "jaxlib", "optax", "flax", "optimistix", "scipy", "numpy", "casadi", "qdldl"}
+_QUICK = 0.01
 
 Row = Mapping[str, Any]
 
@@ -35,13 +36,15 @@ def median_times(
 ) -> dict[str, float]:
     """Median seconds of each warm callable, taken in turns so that drift hits all alike.
 
-    A callable sits out the later rounds once it has used up `seconds`.
+    A quick one is timed on a second call, or it would pay for the caches that the one before it
+    has filled. A callable sits out the later rounds once it has used up `seconds`.
     """
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
             if sum(samples[name]) < seconds:
-                samples[name].append(timed(run)[1])
+                taken = timed(run)[1]
+                samples[name].append(timed(run)[1] if taken < _QUICK else taken)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -5,31 +5,32 @@ import numpy as np
 import optax
 
 import optiq_optax as oq
-from benchmarks import grid_problems, harness, networks, peers
+from benchmarks import harness, peers
+from benchmarks.problems import networks, power_flow
 
 
 def overloaded_grid(factor: float = 3.5) -> None:
-    grid = grid_problems.load("case118")
+    grid = power_flow.load("case118")
 
     @jax.jit
     def least_squares(x0: jax.Array) -> oq.Result:
-        return oq.least_squares(grid_problems.mismatch, x0, (grid, factor), gtol=1e-6)
+        return oq.least_squares(power_flow.mismatch, x0, (grid, factor), gtol=1e-6)
 
     solvers = {"OptiQ": least_squares} | peers.build(
         ["trust-exact", "optax.lbfgs"],
-        lambda x: grid_problems.objective(x, grid, factor),
+        lambda x: power_flow.objective(x, grid, factor),
         gtol=1e-6,
     )
     rows = []
     for name, solve in solvers.items():
         solve(grid.x0)  # Compile.
         outcome, seconds = harness.timed(lambda solve=solve: solve(grid.x0))
-        missing = grid_problems.shortfall(outcome.x, grid, factor)
+        missing = power_flow.shortfall(outcome.x, grid, factor)
         worst = np.argsort(-missing)[:3]
         rows.append(
             {
                 "solver": name,
-                "mismatch f": f"{grid_problems.objective(outcome.x, grid, factor):.8f}",
+                "mismatch f": f"{power_flow.objective(outcome.x, grid, factor):.8f}",
                 "worst buses": ", ".join(
                     f"{grid.numbers[i]} ({100 * missing[i]:.1f} MVA)" for i in worst
                 ),

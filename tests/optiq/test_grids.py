@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pypower.api import case9, case14, ppoption, runpf
 
 import optiq_optax as oq
-from benchmarks import grid_problems
+from benchmarks.problems import power_flow
 
 
 @pytest.mark.parametrize(
@@ -16,22 +16,22 @@ from benchmarks import grid_problems
 )
 @pytest.mark.slow
 def test_reaches_the_references_from_a_flat_start(name, sparsity, x64):
-    case, overload = grid_problems.read_case(name), grid_problems.OVERLOADS[name]
-    grid = grid_problems.build_grid(case)
+    case, overload = power_flow.read_case(name), power_flow.OVERLOADS[name]
+    grid = power_flow.build_grid(case)
     normal, overloaded = (
-        oq.minimize(grid_problems.objective, grid.x0, (grid, factor), sparsity=sparsity)
+        oq.minimize(power_flow.objective, grid.x0, (grid, factor), sparsity=sparsity)
         for factor in (1.0, overload.factor)
     )
     assert normal.success and overloaded.success
-    assert grid_problems.voltage_error(normal.x, case) < 1e-9
+    assert power_flow.voltage_error(normal.x, case) < 1e-9
     assert_allclose(overloaded.value, overload.value, rtol=1e-9)
-    worst = grid_problems.shortfall(overloaded.x, grid, overload.factor).argmax()
+    worst = power_flow.shortfall(overloaded.x, grid, overload.factor).argmax()
     assert grid.numbers[worst] == overload.worst_bus
 
 
-def power_flow(case):
+def solved_by_pypower(case):
     """PYPOWER's solution as the grid's variables, and the grid."""
-    grid = grid_problems.build_grid(case)
+    grid = power_flow.build_grid(case)
     solved, success = runpf(case, ppoption(VERBOSE=0, OUT_ALL=0, PF_TOL=1e-10))
     assert success
     bus = solved["bus"][np.isin(solved["bus"][:, 0], grid.numbers)]
@@ -57,15 +57,15 @@ def test_the_equations_are_those_of_runpf(edits, x64):
     case = case14()
     for table, row, column, value in edits:
         case[table][row, column] = value
-    x, grid = power_flow(case)
-    assert grid_problems.shortfall(x, grid, 1.0).max() < 1e-9
-    assert grid_problems.voltage_error(x, case) < 1e-12
+    x, grid = solved_by_pypower(case)
+    assert power_flow.shortfall(x, grid, 1.0).max() < 1e-9
+    assert power_flow.voltage_error(x, case) < 1e-12
 
 
 def test_a_feeder_in_ohms_and_kilowatts(x64):
     """The lowest voltage of this feeder is well known."""
-    x, grid = power_flow(grid_problems.read_case("case33bw"))
-    assert grid_problems.shortfall(x, grid, 1.0).max() < 1e-9
+    x, grid = solved_by_pypower(power_flow.read_case("case33bw"))
+    assert power_flow.shortfall(x, grid, 1.0).max() < 1e-9
     assert_allclose(x[grid.p_buses.size :].min(), 0.9131, atol=1e-4)
     assert grid.base_mva == 10
 
@@ -100,15 +100,15 @@ TEXT = written(case9())
 def test_files_as_people_save_them(content, tmp_path):
     path = tmp_path / "my grid.m"
     path.write_bytes(content)
-    jax.tree.map(assert_array_equal, grid_problems.load(path), grid_problems.build_grid(case9()))
+    jax.tree.map(assert_array_equal, power_flow.load(path), power_flow.build_grid(case9()))
 
 
 def test_mat_and_py_files(tmp_path):
     scipy.io.savemat(tmp_path / "nine.mat", {"mpc": case9()})
     (tmp_path / "nine.py").write_text("from pypower.api import case9 as nine")
     for name in ("nine.mat", "nine.py"):
-        grid = grid_problems.load(str(tmp_path / name))
-        jax.tree.map(assert_array_equal, grid, grid_problems.build_grid(case9()))
+        grid = power_flow.load(str(tmp_path / name))
+        jax.tree.map(assert_array_equal, grid, power_flow.build_grid(case9()))
 
 
 @pytest.mark.parametrize(
@@ -135,4 +135,4 @@ def test_mat_and_py_files(tmp_path):
 def test_what_cannot_be_read_is_refused(text, words, tmp_path):
     (tmp_path / "grid.m").write_text(text, "utf-8")
     with pytest.raises(ValueError, match=words):
-        grid_problems.load(tmp_path / "grid.m")
+        power_flow.load(tmp_path / "grid.m")

@@ -17,8 +17,6 @@ _ROUNDS = 6
 # move, and the corners of a box are full of plateaus and spurious minima.
 _FAR = 0.3
 _APPROACH = 0.75
-# Where a far trial is unsafe, a step changes each variable by about this share of its size at most.
-_NEAR = 0.25
 
 
 class Box(NamedTuple):
@@ -72,12 +70,6 @@ def within_reach(box: Box | None, x: Array, size: Array) -> Box | None:
         return jnp.where(jnp.abs(bound - x) > _FAR * size, x + _APPROACH * (bound - x), bound)
 
     return Box(limit(box.lower), limit(box.upper))
-
-
-def nearby(box: Box | None, x: Array, size: Array) -> Box:
-    """The part of the box that is near `x`. A variable at 0 moves on the scale of the others."""
-    radius = _NEAR * (size + jnp.mean(size) / 8)
-    return Box(project(box, x - radius), project(box, x + radius))
 
 
 class _Round(NamedTuple):

@@ -13,6 +13,7 @@ from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.curvature.protocol import Hidden
 from optiq_optax._optiq.rules import block
 from optiq_optax._optiq.rules.rule import Model, Proposal
+from optiq_optax._optiq.tracing import differences
 
 # A block is soft if its least curvature, relative to its diagonal, is below this many eps. Its
 # entries then give that direction two digits at best.
@@ -49,7 +50,7 @@ def make(problem: Problem, state: State, model: Model, noise: Rounding) -> Plan:
     control = jnp.where(stepping, state.memory.control, block.least_damping(inertia))
     reach = bounds.within_reach(problem.box, model.x, noise.size)
     if problem.objective.program.iterates:  # Far away, an ODE solve may raise or never end.
-        reach = bounds.nearby(reach, model.x, noise.size)
+        reach = bounds.Box(*differences.near(model.x, reach, noise.size))
     limits = reach
     push = generic_vector(model.x) * lax.sqrt(jnp.abs(model.diagonal))
     forced = model

@@ -86,7 +86,7 @@ def gains(state: State, plan: Plan, settled: Settling) -> Array:
 
 
 class Probe(NamedTuple):
-    """The model says that moving x by `scale` times ± `offset` adds as much `force` to the gradient.
+    """The model says that moving x by ± `offset` changes the gradient by ± `force`.
 
     `alone` says that `offset` is along the Newton step, with nothing added.
     """

@@ -30,9 +30,9 @@ class _Search(NamedTuple):
     done: Array
 
 
-def near(x: Array, box: tuple[Array, Array] | None) -> tuple[Array, Array]:
-    """The part of `box` within a quarter of each variable's size. Beyond, an ODE may blow up."""
-    size = jnp.abs(x) + jnp.mean(jnp.abs(x)) / 8
+def near(x: Array, box: tuple[Array, Array] | None, size: Array) -> tuple[Array, Array]:
+    """The part of `box` within a quarter of each variable's `size`. Beyond, an ODE may blow up."""
+    size += jnp.mean(size) / 8  # A variable at 0 moves on the scale of the others.
     radius, (lower, upper) = jnp.where(size > 0, size, 1) / 4, box or (-jnp.inf, jnp.inf)
     return jnp.maximum(x - radius, lower), jnp.minimum(x + radius, upper)
 

@@ -234,7 +234,7 @@ class Objective:
             return functools.partial(matvec, self.own_hessian(x))
         mode, axes, eps = self.program.mode, self.program.axes, self.program.eps
         if mode.second == "differences":
-            box = differences.near(x, self.box) if self.program.iterates else self.box
+            box = differences.near(x, self.box, jnp.abs(x)) if self.program.iterates else self.box
             return full_precision()(mode.product(self.grad, x, box, eps))
         if not axes:
             return full_precision()(mode.product(self.grad, x, None, eps))

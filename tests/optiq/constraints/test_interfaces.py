@@ -10,7 +10,7 @@ from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import optiq_optax as oq
-from benchmarks import dispatch_problems, grid_problems
+from benchmarks.problems import dispatch, power_flow
 
 
 def nearest_in_disc(point, radius):
@@ -98,13 +98,13 @@ def test_isotonic_regression(form):
 def test_optimal_power_flow_has_the_cost_and_prices_of_pypower(x64):
     from pypower.api import ppoption, runopf
 
-    network, x0, bounds = dispatch_problems.load("case30")
+    network, x0, bounds = dispatch.load("case30")
     constraints = {
-        "equalities": dispatch_problems.surplus,
-        "inequalities": dispatch_problems.headroom,
+        "equalities": dispatch.surplus,
+        "inequalities": dispatch.headroom,
     }
-    result = oq.minimize(dispatch_problems.cost, x0, (network,), bounds=bounds, **constraints)
-    case = grid_problems.read_case("case30")
+    result = oq.minimize(dispatch.cost, x0, (network,), bounds=bounds, **constraints)
+    case = power_flow.read_case("case30")
     expected = runopf(case, ppoption(VERBOSE=0, OUT_ALL=0, PDIPM_GRADTOL=1e-9, PDIPM_COMPTOL=1e-9))
     assert result.success and np.any(result.multipliers[1] > 0)
     assert_allclose(result.value, expected["f"], rtol=1e-7)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optiq_optax as oq
-from benchmarks import flat_fits
+from benchmarks.optiq import flat_fits
 
 FAMILIES = flat_fits.families()
 # In float32 these lose to rounding what tells a hinge from a tail, or a fall from noise.

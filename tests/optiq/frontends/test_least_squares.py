@@ -14,7 +14,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optiq_optax as oq
-from benchmarks import grid_problems
+from benchmarks.problems import power_flow
 
 T = np.linspace(0, 2, 40)
 Y = 3 * np.exp(-1.5 * T) + 0.05 * np.random.default_rng(0).normal(size=40)
@@ -153,14 +153,14 @@ def test_residuals_with_only_a_reverse_rule():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "sparsity"), [("case14", None), ("case300", "auto")])
 def test_grids_reach_their_references(name, sparsity, x64):
-    case, overload = grid_problems.read_case(name), grid_problems.OVERLOADS[name]
-    grid = grid_problems.build_grid(case)
+    case, overload = power_flow.read_case(name), power_flow.OVERLOADS[name]
+    grid = power_flow.build_grid(case)
     normal, overloaded = (
-        oq.least_squares(grid_problems.mismatch, grid.x0, (grid, factor), sparsity=sparsity)
+        oq.least_squares(power_flow.mismatch, grid.x0, (grid, factor), sparsity=sparsity)
         for factor in (1.0, overload.factor)
     )
     assert normal.success and overloaded.success and overloaded.num_steps < 30
-    assert grid_problems.voltage_error(normal.x, case) < 1e-9
+    assert power_flow.voltage_error(normal.x, case) < 1e-9
     assert_allclose(overloaded.value, overload.value, rtol=1e-9)
 
 

@@ -19,7 +19,8 @@ import optax
 from tqdm import tqdm
 
 import optiq_optax as oq
-from benchmarks import harness, networks
+from benchmarks import harness
+from benchmarks.problems import networks
 
 Shapes = list[tuple[int, ...]]
 

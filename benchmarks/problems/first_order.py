@@ -15,7 +15,7 @@ import scipy.optimize
 from sklearn import datasets
 from sklearn.preprocessing import scale
 
-from benchmarks.momentum_common import evaluation_point
+from benchmarks.momentum.common import evaluation_point
 
 
 class Problem(NamedTuple):

@@ -9,8 +9,9 @@ import numpy as np
 import scipy.sparse
 
 import optiq_optax as oq
-from benchmarks import comparison, features, fits, harness, peers
+from benchmarks import comparison, harness, peers
 from benchmarks.harness import Row
+from benchmarks.optiq import features, fits
 
 ROUNDS = 3
 _TIMES = np.linspace(0, 4, 50)

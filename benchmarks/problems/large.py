@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from benchmarks import mesh_problems, networks
 from benchmarks.comparison import GTOL, Problem
+from benchmarks.problems import meshes, networks
 
 # Each objective is scaled so that the shared test asks for this share of its first gradient.
 REDUCTION = 1e-5
@@ -166,8 +166,6 @@ NAMES = [*(name for name in _KINDS if name not in HELD_OUT), "reaction-100", *HE
 
 
 def load(name: str) -> Problem:
-    fun, x0 = (
-        _KINDS[name](np.random.default_rng(0)) if name in _KINDS else mesh_problems.load(name)[1:3]
-    )
+    fun, x0 = _KINDS[name](np.random.default_rng(0)) if name in _KINDS else meshes.load(name)[1:3]
     scale = GTOL / REDUCTION / float(jnp.max(jnp.abs(jax.jit(jax.grad(fun))(x0))))
     return Problem(name, lambda x: scale * fun(x), x0)

@@ -5,14 +5,15 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import optiq_optax as oq
-from benchmarks import comparison, cutest_problems, harness, peers
+from benchmarks import comparison, harness, peers
 from benchmarks.harness import Row
+from benchmarks.problems import cutest
 
 PEERS = ["trust-exact", "optimistix.BFGS", "optax.lbfgs", "BFGS", "L-BFGS-B"]
 
 
 def run(name: str) -> list[Row]:
-    problem = cutest_problems.load(name)
+    problem = cutest.load(name)
     solvers = peers.build(["OptiQ", "sequential", *PEERS], problem.fun, comparison.GTOL)
     moved = ["OptiQ", "sequential", "trust-exact"]
     return credit_rounding(problem, comparison.compare(problem, solvers, moved, seconds=0.1))
@@ -62,8 +63,8 @@ def plot_profiles(rows: list[Row]) -> None:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or cutest_problems.names(), options.jobs)
-    own, held_out = [row for row in rows if row["start"] == 0], cutest_problems.held_out()
+    rows = comparison.each(run, options.only or cutest.names(), options.jobs)
+    own, held_out = [row for row in rows if row["start"] == 0], cutest.held_out()
     parts = {
         "Standard starts": own,
         "Problems held out of tuning": [row for row in own if row["problem"] in held_out],

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 
 import optiq_optax as oq
-from benchmarks import comparison, cutest_problems, peers
+from benchmarks import comparison, peers
 from benchmarks.harness import Row
+from benchmarks.problems import cutest
 
 # An answer is right if polishing moves no variable by more than the first share of its size, or
 # lowers f by less than the second share of it plus 100 times the rounding of f in that dtype.
@@ -13,7 +14,7 @@ TOLERANCES = {"float32": (1e-2, 1e-4), "float64": (1e-6, 1e-9)}
 
 
 def solve(name: str) -> list[Row]:
-    problem = cutest_problems.load(name)
+    problem = cutest.load(name)
     result = oq.minimize(problem.fun, problem.x0)
     row = {"problem": name, "dtype": result.x.dtype.name, "x": np.asarray(result.x, float)}
     return [row | {"value": float(result.value), "status": oq.Status(int(result.status)).name}]
@@ -21,7 +22,7 @@ def solve(name: str) -> list[Row]:
 
 def judge(single: Row) -> list[Row]:
     """The float32 answer that is passed in, and the float64 one."""
-    problem = cutest_problems.load(single["problem"])
+    problem = cutest.load(single["problem"])
     fun, trust_exact = jax.jit(problem.fun), peers.scipy_peer("trust-exact", problem.fun, 0.0)
     rows = []
     for answer in (single, *solve(problem.name)):
@@ -48,9 +49,7 @@ def judge(single: Row) -> list[Row]:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    singles = comparison.each(
-        solve, options.only or cutest_problems.names(), options.jobs, x64=False
-    )
+    singles = comparison.each(solve, options.only or cutest.names(), options.jobs, x64=False)
     rows = comparison.each(judge, singles, options.jobs)
     verdicts = ["true success", "false success", "false failure", "true failure"]
     counts = [

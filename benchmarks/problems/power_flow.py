@@ -14,7 +14,7 @@ from pypower.ext2int import ext2int
 from pypower.makeSbus import makeSbus
 from pypower.makeYbus import makeYbus
 
-from benchmarks import case_files
+from benchmarks.problems import case_files
 
 Case = dict[str, Any]
 
@@ -23,8 +23,8 @@ class Overload(NamedTuple):
     """A load factor at which no power flow exists, the lowest f known there, and its worst bus."""
 
     factor: float
-    value: float
-    worst_bus: int
+    value: float | None = None
+    worst_bus: int | None = None
 
 
 OVERLOADS = {
@@ -37,6 +37,13 @@ OVERLOADS = {
     "case1354pegase": Overload(1.7, 0.3648133757, 8854),
     "case2869pegase": Overload(2.0, 2.507732547, 333),
     "case9241pegase": Overload(1.35, 0.006510828023, 2159),
+}
+# Cases that no constant was chosen on. Their overloads have no reference value.
+HELD_OUT = {
+    "case1888rte": Overload(2.0),
+    "case2383wp": Overload(2.5),
+    "case3120sp": Overload(3.0),
+    "case6470rte": Overload(1.6),
 }
 DENSE = list(OVERLOADS)[:5]
 

@@ -11,8 +11,9 @@ import optimistix
 import scipy.optimize
 
 import optiq_optax as oq
-from benchmarks import comparison, fits, harness
+from benchmarks import comparison, harness, peers
 from benchmarks.harness import Row
+from benchmarks.optiq import fits
 from optiq_optax.optimistix import OptiQMinimiser
 
 SIZES = [6, 300]
@@ -22,6 +23,35 @@ def springs(x: jax.Array, pull: Any = 1.0) -> jax.Array:
     """A chain of stiffening springs, each mass in a well."""
     stretch = jnp.diff(x)
     return jnp.sum(jnp.cosh(x) + 30 * x * pull) + jnp.sum(50 * (stretch - 0.3) ** 2 + stretch**4)
+
+
+def misfit(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.sinh(x) + 30, 7 * jnp.diff(x) + jnp.diff(x) ** 2 - 2
+
+
+def in_a_loop(x: jax.Array) -> jax.Array:
+    """`springs` with no reverse mode."""
+    return jax.lax.while_loop(lambda f: f == 0, lambda _: springs(x), jnp.zeros(()))
+
+
+def with_rule(twice: bool) -> Callable[[jax.Array], jax.Array]:
+    """`springs` with a reverse rule, which can be differentiated in reverse again if `twice`."""
+
+    @jax.custom_vjp
+    def fun(x: jax.Array) -> jax.Array:
+        return springs(x)
+
+    def forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return fun(x), x
+
+    def backward(x: jax.Array, change: jax.Array) -> tuple[jax.Array]:
+        return (change * slope(x),)
+
+    slope = jax.custom_vjp(lambda x: jax.grad(springs)(x))
+    inner = springs if twice else in_a_loop
+    slope.defvjp(lambda x: (slope(x), x), lambda x, v: jax.vjp(jax.jacfwd(inner), x)[1](v))
+    fun.defvjp(forward, backward)
+    return fun
 
 
 def optax_loop(x: jax.Array) -> jax.Array:
@@ -47,18 +77,26 @@ def features(n: int) -> list[Row]:
         "OptiQMinimiser": lambda x: (
             optimistix.minimise(springs, OptiQMinimiser(0, 0), x, 1.0).value
         ),
+        "least_squares": lambda x: oq.least_squares(misfit, x).x,
+        "constraints": lambda x: solve(
+            x,
+            equalities=lambda x, _: x[0] - x[-1],
+            inequalities=lambda x, _: 0.2 - jnp.diff(x),
+        ),
+        "matrix-free": lambda x: solve(x, hessian="matrix_free"),
+        "sparse": lambda x: solve(x, sparsity=scipy.sparse.eye_array(n, k=1)),
+        "forward mode twice": lambda x: oq.minimize(in_a_loop, x).x,
+        "reverse mode twice": lambda x: oq.minimize(with_rule(True), x).x,
+        "differences of the gradient": lambda x: oq.minimize(with_rule(False), x).x,
         "bounds, some active": lambda x: solve(x, bounds=(-4.2, 9)),
         "history": lambda x: oq.minimize(springs, x, history=True).history,
         "gradient through the solve": lambda x: jax.grad(lambda pull: solve(x, pull).sum())(1.0),
         "float32": lambda x: solve(x.astype(jnp.float32)),
-        "a leaf for every 3 variables": lambda x: jnp.concatenate(
-            oq.minimize(lambda parts: springs(jnp.concatenate(parts)), jnp.split(x, n // 3)).x
-        ),
     }
     calls = {name: jax.jit(function) for name, function in compiled.items()} | {
         "minimize outside jit": solve,
         "scipy_method": lambda x: scipy.optimize.minimize(springs, x, method=oq.scipy_method).x,
-        "one trace of fun": lambda x: jax.make_jaxpr(lambda x: springs(x))(x) and None,
+        "optax.lbfgs": peers.optax_lbfgs(springs, comparison.GTOL),
     }
     x0 = jnp.sin(jnp.arange(n, dtype=float))
     runs = {name: lambda call=call: call(x0) for name, call in calls.items()}

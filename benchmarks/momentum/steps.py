@@ -16,8 +16,8 @@ import optax
 
 import optiq_optax as oq
 from benchmarks import harness
-from benchmarks.momentum_common import argument_parser, run_all
-from benchmarks.momentum_problems import DESIGN, HELD_OUT, Problem, steps_to_target
+from benchmarks.momentum.common import argument_parser, run_all
+from benchmarks.problems.first_order import DESIGN, HELD_OUT, Problem, steps_to_target
 
 RATES = 10 ** np.arange(-3, 2.01, 0.25)
 MAX_STEPS = 5000

@@ -13,9 +13,10 @@ import optimistix
 import scipy.optimize
 
 import optiq_optax as oq
-from benchmarks import comparison, harness, nist_problems
+from benchmarks import comparison, harness
 from benchmarks.harness import Row
-from benchmarks.nist_problems import Fit, digits
+from benchmarks.problems import nist
+from benchmarks.problems.nist import Fit, digits
 
 # For each dtype: how many certified digits count as right, and the tolerances of the peers.
 RIGHT = {"float64": 6, "float32": 2}
@@ -59,7 +60,7 @@ def solvers(fit: Fit, dtype: str) -> dict[str, Solver]:
 
 
 def run(path: Path) -> list[Row]:
-    fit, dtype = nist_problems.read(path), jnp.result_type(float).name
+    fit, dtype = nist.read(path), jnp.result_type(float).name
     everyone, rows = solvers(fit, dtype), []
     for index, start in enumerate(jnp.asarray(fit.starts)):
         here = {}
@@ -145,7 +146,7 @@ def main() -> None:
     parser = comparison.parser(__doc__)
     parser.add_argument("folder", help="with the 27 .dat files of NIST's nonlinear regressions")
     options = parser.parse_args()
-    paths = nist_problems.paths(options.folder)
+    paths = nist.paths(options.folder)
     paths = [path for path in paths if not options.only or path.stem in options.only]
     rows = [row for x64 in (True, False) for row in comparison.each(run, paths, options.jobs, x64)]
     missed = [row for row in rows if row["solver"] == "OptiQ" and not row["solved"]]

@@ -18,8 +18,8 @@ import optax
 from flax import linen as nn
 
 import optiq_optax as oq
-from benchmarks import harness, networks
-from benchmarks.momentum_common import (
+from benchmarks import harness
+from benchmarks.momentum.common import (
     argument_parser,
     evaluation_point,
     paired_p,
@@ -27,6 +27,7 @@ from benchmarks.momentum_common import (
     run_all,
     spread,
 )
+from benchmarks.problems import networks
 
 TUNING_SEED = 1000
 

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import comparison, cutest_problems, harness, peers
+from benchmarks import comparison, harness, peers
 from benchmarks.harness import Row
+from benchmarks.problems import cutest
 
 SOLVERS = ["OptiQ", "optimistix.BFGS", "optax.lbfgs"]
 STARTS = 1000
@@ -16,7 +17,7 @@ MAX_FLOPS = 500
 
 
 def run(name: str) -> list[Row]:
-    problem = cutest_problems.load(name)
+    problem = cutest.load(name)
     if jax.jit(problem.fun).lower(problem.x0).cost_analysis()["flops"] > MAX_FLOPS:
         return []
     starts = jnp.asarray(comparison.moved_starts(problem.x0, STARTS))
@@ -38,7 +39,7 @@ def run(name: str) -> list[Row]:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    names = sorted(set(cutest_problems.names(largest=10)) & set(cutest_problems.held_out()))
+    names = sorted(set(cutest.names(largest=10)) & set(cutest.held_out()))
     rows = comparison.each(run, options.only or names, options.jobs)
     table = []
     for solver in SOLVERS:

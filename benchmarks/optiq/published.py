@@ -1,7 +1,9 @@
 """The OptiQ paper's comparison: damped Newton, BFGS and SR1, on grids and classic functions."""
 
-from benchmarks import comparison, cutest_problems, grid_problems, grids, peers
+from benchmarks import comparison, peers
 from benchmarks.harness import Row
+from benchmarks.optiq import grids
+from benchmarks.problems import cutest, power_flow
 
 SOLVERS = ["OptiQ", "published", "damped Newton", "BFGS", "SR1"]
 CLASSIC = ["ROSENBR", "BEALE", "HIMMELBCLS", "HELIX", "BROWNBS", "BOX3", "BARD", "CHNROSNB"]
@@ -9,14 +11,14 @@ CLASSIC = ["ROSENBR", "BEALE", "HIMMELBCLS", "HELIX", "BROWNBS", "BOX3", "BARD",
 
 def run(name: str) -> list[Row]:
     if name in CLASSIC:
-        problem = cutest_problems.load(name)
+        problem = cutest.load(name)
         return comparison.compare(problem, peers.build(SOLVERS, problem.fun, comparison.GTOL))
     return grids.compare(name, False, SOLVERS, 0.3) + grids.compare(name, True, SOLVERS, 0.3)
 
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or [*grid_problems.DENSE[:4], *CLASSIC], options.jobs)
+    rows = comparison.each(run, options.only or [*power_flow.DENSE[:4], *CLASSIC], options.jobs)
     tables = {
         "Iterations": comparison.by_problem(rows, lambda row: str(row["steps"])),
         "Milliseconds": comparison.milliseconds(rows),

@@ -16,8 +16,9 @@ import optax
 from tqdm import tqdm
 
 import optiq_optax as oq
-from benchmarks import harness, networks
-from benchmarks.momentum_common import paired_p, restart_count, spread
+from benchmarks import harness
+from benchmarks.momentum.common import paired_p, restart_count, spread
+from benchmarks.problems import networks
 
 LEARNING_RATE = 1e-3
 FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {

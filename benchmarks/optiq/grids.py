@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from benchmarks import comparison, grid_problems, peers
+from benchmarks import comparison, peers
 from benchmarks.harness import Row
+from benchmarks.problems import power_flow
 
 SOLVERS = ["OptiQ", "optimistix.BFGS", "optax.lbfgs", "trust-exact", "L-BFGS-B"]
 
@@ -12,19 +13,24 @@ def compare(
     name: str, overloaded: bool, solvers: dict | list[str], seconds: float = 2.0
 ) -> list[Row]:
     """Only the reference counts as solved: its value, and the voltages of `runpf` at factor 1."""
-    case, overload = grid_problems.read_case(name), grid_problems.OVERLOADS.get(name)
-    grid = grid_problems.build_grid(case)
+    case, overload = (
+        power_flow.read_case(name),
+        (power_flow.OVERLOADS | power_flow.HELD_OUT).get(name),
+    )
+    grid = power_flow.build_grid(case)
     factor, reference = (overload.factor, overload.value) if overloaded else (1.0, 0.0)
     problem = comparison.Problem(
-        f"{name} x{factor:g}", lambda x: grid_problems.objective(x, grid, factor), grid.x0
+        f"{name} x{factor:g}", lambda x: power_flow.objective(x, grid, factor), grid.x0
     )
 
     def describe(x: np.ndarray) -> Row:
-        wrong = not abs(problem.fun(x) - reference) <= 1e-9 + 1e-6 * reference
+        wrong = (
+            reference is not None and not abs(problem.fun(x) - reference) <= 1e-9 + 1e-6 * reference
+        )
         if overloaded:
-            found = {"worst bus": grid.numbers[grid_problems.shortfall(x, grid, factor).argmax()]}
+            found = {"worst bus": grid.numbers[power_flow.shortfall(x, grid, factor).argmax()]}
         else:
-            found = {"voltage error": grid_problems.voltage_error(x, case)}
+            found = {"voltage error": power_flow.voltage_error(x, case)}
             wrong |= not found["voltage error"] < 1e-3
         return found | ({"solved": False} if wrong else {})
 
@@ -32,7 +38,7 @@ def compare(
         solvers = peers.build(solvers, problem.fun, comparison.GTOL)
         if "OptiQ" in solvers:
             squares = peers.least_squares(
-                lambda x: grid_problems.mismatch(x, grid, factor), comparison.GTOL
+                lambda x: power_flow.mismatch(x, grid, factor), comparison.GTOL
             )
             solvers["OptiQ"] = squares
     else:
@@ -55,7 +61,7 @@ def run(name: str) -> list[Row]:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or grid_problems.DENSE, options.jobs)
+    rows = comparison.each(run, options.only or power_flow.DENSE, options.jobs)
     tables = {"OptiQ": answers(rows), "Milliseconds": comparison.milliseconds(rows)}
     comparison.report(
         "grids", tables | comparison.against_fastest(rows), rows, save=not options.only

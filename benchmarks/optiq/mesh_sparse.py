@@ -1,18 +1,20 @@
 """Sparse problems whose factor would fill in, against SciPy's matrix-free solvers."""
 
-from benchmarks import comparison, cutest_sparse, mesh_problems
+from benchmarks import comparison
 from benchmarks.harness import Row
+from benchmarks.optiq import cutest_sparse
+from benchmarks.problems import meshes
 
 SECONDS = 10.0
 
 
 def run(name: str) -> list[Row]:
-    return cutest_sparse.compare(mesh_problems.load(name), SECONDS)
+    return cutest_sparse.compare(meshes.load(name), SECONDS)
 
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or mesh_problems.NAMES, options.jobs)
+    rows = comparison.each(run, options.only or meshes.NAMES, options.jobs)
     tables = {"Milliseconds": comparison.milliseconds(rows), "Summary": comparison.summary(rows)}
     comparison.report("mesh_sparse", tables, rows, save=not options.only)
 

@@ -9,9 +9,10 @@ import scipy.optimize
 from jax.flatten_util import ravel_pytree
 
 import optiq_optax as oq
-from benchmarks import comparison, constrained_peers, cutest_problems, harness
+from benchmarks import comparison, constrained_peers, harness
 from benchmarks.constrained_peers import Problem
 from benchmarks.harness import Row
+from benchmarks.problems import cutest
 
 # A point counts as feasible, stationary, or as low as the published one, within this.
 TOLERANCE = 1e-6
@@ -19,7 +20,7 @@ TOLERANCE = 1e-6
 
 def load(name: str) -> tuple[Problem, float | None]:
     """The problem, and its published value."""
-    source = cutest_problems.hock_schittkowski()[name]
+    source = cutest.hock_schittkowski()[name]
 
     def side(index: int) -> Callable:
         return lambda x: ravel_pytree(source.constraint(x)[index])[0].astype(x.dtype)
@@ -106,7 +107,7 @@ def is_false(row: Row) -> bool:
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
     with jax.enable_x64():
-        names = options.only or sorted(cutest_problems.hock_schittkowski())
+        names = options.only or sorted(cutest.hock_schittkowski())
     rows = comparison.each(run, names, options.jobs)
     summary = comparison.against_fastest([row for row in rows if row["solved"]])["Summary"]
     for entry in summary:

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from benchmarks import comparison, cutest_problems, peers
+from benchmarks import comparison, peers
 from benchmarks.harness import Row
+from benchmarks.problems import cutest
 
 
 def run(name: str) -> list[Row]:
-    problem = cutest_problems.load(name, bounded=True)
+    problem = cutest.load(name, bounded=True)
     problem = problem._replace(x0=np.clip(problem.x0, *problem.bounds))
     solvers = peers.build(
         ["OptiQ", "L-BFGS-B"], problem.fun, comparison.GTOL, bounds=problem.bounds
@@ -17,7 +18,7 @@ def run(name: str) -> list[Row]:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or cutest_problems.names(bounded=True), options.jobs)
+    rows = comparison.each(run, options.only or cutest.names(bounded=True), options.jobs)
     tables = {"Milliseconds": comparison.milliseconds(rows), "Summary": comparison.summary(rows)}
     comparison.report("cutest_bounded", tables, rows, save=not options.only)
 

@@ -12,11 +12,15 @@ from pypower.ppoption import ppoption
 from pypower.runpf import runpf
 
 import optiq_optax as oq
-from benchmarks import comparison, grid_problems, grids, harness, peers
-from benchmarks.grid_problems import Grid
+from benchmarks import comparison, harness, peers
 from benchmarks.harness import Row
+from benchmarks.optiq import grids
+from benchmarks.problems import power_flow
+from benchmarks.problems.power_flow import Grid
 
-CASES = [*grid_problems.OVERLOADS, "case13659pegase", "case_ACTIVSg25k"]
+CASES = [*power_flow.OVERLOADS, "case13659pegase", "case_ACTIVSg25k", *power_flow.HELD_OUT]
+# The cases from 1,354 to 9,241 buses, on which `minimize` runs too.
+MIDDLING = [*list(power_flow.OVERLOADS)[-3:], *power_flow.HELD_OUT]
 SWEEP_CASE = "case1354pegase"
 MAX_STEPS = 200
 
@@ -35,7 +39,7 @@ class CasadiOps:
 def ipopt(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
     """Unscaled, so that its test is max|g| <= gtol too."""
     x, factor = casadi.SX.sym("x", grid.x0.size), casadi.SX.sym("factor")
-    p, q = grid_problems.mismatch(x, grid, factor, CasadiOps)
+    p, q = power_flow.mismatch(x, grid, factor, CasadiOps)
     settings = {"tol": comparison.GTOL, "nlp_scaling_method": "none", "acceptable_iter": 0}
     settings |= {"max_iter": MAX_STEPS, "print_level": 0, "sb": "yes"}
     program = {"x": x, "p": factor, "f": 0.5 * (casadi.sumsqr(p) + casadi.sumsqr(q))}
@@ -50,13 +54,13 @@ def ipopt(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
     return solve
 
 
-def optiq(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
-    pattern = oq.hessian_sparsity(grid_problems.objective, grid.x0, (grid, 1.0))
+def optiq(grid: Grid, squares: bool = True) -> Callable[[np.ndarray, float], peers.Outcome]:
+    pattern = oq.hessian_sparsity(power_flow.objective, grid.x0, (grid, 1.0))
 
     @jax.jit
     def solve(x0: jax.Array, factor: float, grid: Grid, pattern: oq.Sparsity) -> peers.Outcome:
-        result = oq.least_squares(
-            grid_problems.mismatch,
+        result = (oq.least_squares if squares else oq.minimize)(
+            power_flow.mismatch if squares else power_flow.objective,
             x0,
             (grid, factor),
             gtol=comparison.GTOL,
@@ -71,7 +75,7 @@ def optiq(grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
 
 def newton(name: str, grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome]:
     """PYPOWER's power flow. It starts from the voltages in the case file, which are not flat."""
-    case, options = grid_problems.read_case(name), ppoption(VERBOSE=0, OUT_ALL=0, PF_TOL=1e-10)
+    case, options = power_flow.read_case(name), ppoption(VERBOSE=0, OUT_ALL=0, PF_TOL=1e-10)
 
     def solve(x0: np.ndarray, factor: float) -> peers.Outcome:
         bus = runpf(case, options)[0]["bus"]
@@ -83,7 +87,7 @@ def newton(name: str, grid: Grid) -> Callable[[np.ndarray, float], peers.Outcome
 
 
 def run(name: str) -> list[Row]:
-    grid, solvers, first = grid_problems.load(name), {}, {}
+    grid, solvers, first = power_flow.load(name), {}, {}
     for solver, build in {"OptiQ": optiq, "Ipopt": ipopt}.items():
         solvers[solver], set_up = harness.timed(lambda build=build: build(grid))
         solve = harness.timed(lambda solver=solver: solvers[solver](jax.device_put(grid.x0), 1.0))[
@@ -93,13 +97,15 @@ def run(name: str) -> list[Row]:
         if solver == "OptiQ":  # The process is fresh, and Ipopt has not run yet.
             first["of which detection, s"] = set_up
             first["OptiQ peak, GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-9
-    rows = grids.compare(name, False, solvers | {"runpf": newton(name, grid)}, seconds=4)
+    if name in MIDDLING:
+        solvers["minimize"] = optiq(grid, squares=False)
+    rows = grids.compare(name, False, solvers | {"runpf": newton(name, grid)}, seconds=2)
     rows[0] |= {"cold": {"case": name, "n": grid.x0.size, **first}}
-    if name in grid_problems.OVERLOADS:
-        rows += grids.compare(name, True, solvers, seconds=4)
+    if name in power_flow.OVERLOADS | power_flow.HELD_OUT:
+        rows += grids.compare(name, True, solvers, seconds=2)
     if name == SWEEP_CASE:
-        rows[0] |= {"sweep": [sweep(grid, *solver) for solver in solvers.items()]}
-    return rows
+        rows[0] |= {"sweep": [sweep(grid, each, solvers[each]) for each in ("OptiQ", "Ipopt")]}
+    return [row | {"case": name} for row in rows]
 
 
 def sweep(grid: Grid, name: str, solve: Callable[[np.ndarray, float], peers.Outcome]) -> Row:
@@ -110,14 +116,14 @@ def sweep(grid: Grid, name: str, solve: Callable[[np.ndarray, float], peers.Outc
         compilations.append(event.endswith("backend_compile_duration"))
 
     def go() -> list[peers.Outcome]:
-        for factor in np.linspace(1, grid_problems.OVERLOADS[SWEEP_CASE].factor, 50).tolist():
+        for factor in np.linspace(1, power_flow.OVERLOADS[SWEEP_CASE].factor, 50).tolist():
             outcomes.append(solve(outcomes[-1].x, factor))
         return outcomes
 
     jax.monitoring.register_event_duration_secs_listener(count)
     seconds = harness.timed(go)[1]
     row = {"solver": name, "seconds": seconds, "new compilations": sum(compilations)}
-    last = grid_problems.objective(outcomes[-1].x, grid, grid_problems.OVERLOADS[SWEEP_CASE].factor)
+    last = power_flow.objective(outcomes[-1].x, grid, power_flow.OVERLOADS[SWEEP_CASE].factor)
     return row | {"Hessians": sum(int(o.num_hessians) for o in outcomes), "last value": float(last)}
 
 
@@ -125,11 +131,17 @@ def main() -> None:
     options = comparison.parser(__doc__).parse_args()
     # One process for each case, so that the peak memory is its own.
     rows = [row for name in options.only or CASES for row in comparison.each(run, [name], 1)]
-    large = [row for row in rows if "pegase" in row["problem"] or "25k" in row["problem"]]
+    held_out = [row for row in rows if row["case"] in power_flow.HELD_OUT]
+    large = [row for row in rows if row["n"] > 2000 and row["case"] not in power_flow.HELD_OUT]
     tables = {
         "OptiQ": grids.answers(rows),
         "Milliseconds": comparison.milliseconds(rows),
         "From 1,354 buses up": comparison.summary(large, "Ipopt"),
+        "Held out": comparison.summary(held_out, "Ipopt"),
+        "Ipopt's time over that of minimize": [
+            {"cases": title, "ratio": comparison.ratio(part, "seconds", "Ipopt", "minimize")}
+            for title, part in {"1,354 to 9,241 buses": large, "held out": held_out}.items()
+        ],
         "First solve": [row["cold"] for row in rows if "cold" in row],
         f"Sweep on {SWEEP_CASE}": [entry for row in rows for entry in row.get("sweep", [])],
     }

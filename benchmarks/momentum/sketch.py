@@ -14,10 +14,11 @@ import numpy as np
 import optax
 
 import optiq_optax as oq
-from benchmarks import harness, networks
-from benchmarks.momentum_common import argument_parser
-from benchmarks.momentum_steps import FACTORIES
-from benchmarks.momentum_training import TASKS, TUNING_SEED, Task
+from benchmarks import harness
+from benchmarks.momentum.common import argument_parser
+from benchmarks.momentum.steps import FACTORIES
+from benchmarks.momentum.training import TASKS, TUNING_SEED, Task
+from benchmarks.problems import networks
 
 STEPS = 120  # Of each synthetic sequence.
 CHUNK = 20  # Training steps between looks at the loss.

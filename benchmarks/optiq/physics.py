@@ -19,7 +19,7 @@ from flax.training.train_state import TrainState
 import optiq_optax as oq
 from benchmarks import comparison, harness
 from benchmarks.harness import Row
-from benchmarks.physics_problems import PDES, Linen, Nnx, Pde
+from benchmarks.problems.physics import PDES, Linen, Nnx, Pde
 
 WARM_UP_STEPS = 500
 # For each optimiser, how many of its steps make one timed call.

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 import optiq_optax as oq
-from benchmarks import comparison, dispatch_problems, harness
-from benchmarks.dispatch_problems import Network, cost, headroom, surplus
-from benchmarks.grids_sparse import CasadiOps
+from benchmarks import comparison, harness
 from benchmarks.harness import Row
+from benchmarks.optiq.grids_sparse import CasadiOps
+from benchmarks.problems import dispatch
+from benchmarks.problems.dispatch import Network, cost, headroom, surplus
 
 CASES = ["case14", "case30", "case57", "case118", "case300", "case1354pegase"]
 # From a start to the cost, the prices of real power, the Hessians taken, and success.
@@ -47,7 +48,7 @@ def ipopt(network: Network, x0: np.ndarray, bounds: tuple) -> Solver:
 
 
 def run(name: str) -> list[Row]:
-    problem = dispatch_problems.load(name)
+    problem = dispatch.load(name)
     solvers = {"OptiQ": optiq(*problem), "Ipopt": ipopt(*problem)}
     ours, theirs = (jax.device_get(solve(problem[1])) for solve in solvers.values())
     runs = {key: lambda solve=solve: solve(problem[1]) for key, solve in solvers.items()}

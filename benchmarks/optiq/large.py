@@ -5,14 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import optiq_optax as oq
-from benchmarks import comparison, harness, large_problems, peers
+from benchmarks import comparison, harness, peers
 from benchmarks.harness import Row
+from benchmarks.problems import large
 
 SIZES = [10**4, 10**5, 10**6, 10**7]
 
 
 def run(name: str) -> list[Row]:
-    problem = large_problems.load(name)
+    problem = large.load(name)
     solvers = peers.build(["OptiQ", "optax.lbfgs"], problem.fun, comparison.GTOL)
     return comparison.compare(problem, solvers, seconds=2)
 
@@ -46,8 +47,8 @@ def scaling(n: int) -> list[Row]:
 
 def main() -> None:
     options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or large_problems.NAMES, options.jobs)
-    held_out = [row for row in rows if row["problem"] in large_problems.HELD_OUT]
+    rows = comparison.each(run, options.only or large.NAMES, options.jobs)
+    held_out = [row for row in rows if row["problem"] in large.HELD_OUT]
     tables = {
         "Milliseconds": comparison.milliseconds(rows),
         "Summary": comparison.summary(rows),

@@ -8,8 +8,8 @@ from pypower import idx_brch, idx_bus, idx_cost, idx_gen
 from pypower.ext2int import ext2int
 from pypower.makeYbus import makeYbus
 
-from benchmarks import grid_problems
-from benchmarks.grid_problems import ArrayOps
+from benchmarks.problems import power_flow
+from benchmarks.problems.power_flow import ArrayOps
 
 
 class Network(NamedTuple):
@@ -38,7 +38,7 @@ class Network(NamedTuple):
 
 def load(source: str | Path) -> tuple[Network, np.ndarray, tuple[np.ndarray, np.ndarray]]:
     """The network, a flat start, and the bounds."""
-    case = ext2int(grid_problems.read_case(source))
+    case = ext2int(power_flow.read_case(source))
     base, bus, gen, branch, cost = (case[k] for k in ("baseMVA", "bus", "gen", "branch", "gencost"))
     count = cost[:, idx_cost.NCOST].astype(int)
     if np.any(cost[:, idx_cost.MODEL] != idx_cost.POLYNOMIAL) or count.max() > 3:

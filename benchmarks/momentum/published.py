@@ -14,8 +14,10 @@ import jax
 import numpy as np
 
 import optiq_optax as oq
-from benchmarks import harness, mnist, momentum_problems, momentum_training, networks
-from benchmarks.momentum_common import argument_parser, paired_p, restart_count, run_all, spread
+from benchmarks import harness
+from benchmarks.momentum import mnist, training
+from benchmarks.momentum.common import argument_parser, paired_p, restart_count, run_all, spread
+from benchmarks.problems import first_order, networks
 
 MAX_STEPS = 30_000
 FACTORIES = mnist.FACTORIES | {
@@ -26,8 +28,8 @@ FACTORIES = mnist.FACTORIES | {
 }
 # The report gives neither the quadratic's size nor any start.
 FUNCTIONS = {
-    "quadratic": lambda rng: momentum_problems.quadratic(rng, 10, 100)._replace(target=1e-6),
-    "Rosenbrock": lambda rng: momentum_problems.rosenbrock(rng, 2)._replace(target=1e-4),
+    "quadratic": lambda rng: first_order.quadratic(rng, 10, 100)._replace(target=1e-6),
+    "Rosenbrock": lambda rng: first_order.rosenbrock(rng, 2)._replace(target=1e-4),
 }
 # In the order of `mnist.FACTORIES`.
 REPORTED = {
@@ -53,9 +55,7 @@ def on_function(function: str, name: str, seeds: int) -> list[Outcome]:
         problem = FUNCTIONS[function](np.random.default_rng(seed))
 
         def solve(rate: jax.Array) -> Any:
-            steps, end = momentum_problems.steps_to_target(
-                FACTORIES[name](rate), problem, MAX_STEPS
-            )
+            steps, end = first_order.steps_to_target(FACTORIES[name](rate), problem, MAX_STEPS)
             return steps, restart_count(end)
 
         with jax.default_device(jax.devices("cpu")[0]):
@@ -67,16 +67,16 @@ def on_function(function: str, name: str, seeds: int) -> list[Outcome]:
 
 
 def on_mnist(folder: Path, name: str, seeds: int, epochs: int) -> list[Outcome]:
-    task = momentum_training.TASKS["MNIST network"]._replace(epochs=epochs)
+    task = training.TASKS["MNIST network"]._replace(epochs=epochs)
     data = networks.mnist(folder)
 
     def build(steps: int, rate: jax.Array) -> Any:
         return FACTORIES[name](rate)
 
     grid = (32 if name == "SGD with momentum" else 1) * 5e-4 * 2.0 ** np.arange(3)
-    tuned = momentum_training.tune(task, data, build, "accuracy", rate=grid)["rate"]
+    tuned = training.tune(task, data, build, "accuracy", rate=grid)["rate"]
     rates = list(dict.fromkeys([mnist.LEARNING_RATE, tuned]))
-    runs = momentum_training.train(
+    runs = training.train(
         task, data, build, np.tile(range(seeds), len(rates)), rate=np.repeat(rates, seeds)
     )
     accuracy, restarts = (x.reshape(-1, seeds) for x in (100 * runs.accuracy, runs.restarts))

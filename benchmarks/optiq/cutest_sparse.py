@@ -5,8 +5,9 @@ import functools
 import jax
 
 import optiq_optax as oq
-from benchmarks import comparison, cutest_problems, harness, peers
+from benchmarks import comparison, harness, peers
 from benchmarks.harness import Row
+from benchmarks.problems import cutest
 
 SECONDS = 3.0
 # Chosen by name before any was run: the first of each family with 1,000 to 10,000 variables
@@ -19,7 +20,7 @@ PROBLEMS = """
 
 
 def run(name: str) -> list[Row]:
-    return compare(cutest_problems.load(name), SECONDS)
+    return compare(cutest.load(name), SECONDS)
 
 
 def optiq_within(seconds: float, problem: comparison.Problem, pattern: oq.Sparsity) -> peers.Solver:

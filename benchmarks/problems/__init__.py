@@ -1,0 +1,1 @@
+"""The problems, written once for every benchmark and test."""
