@@ -16,6 +16,10 @@ from benchmarks.problems import cutest
 
 # A point counts as feasible, stationary, or as low as the published one, within this.
 TOLERANCE = 1e-6
+# Where `sif2jax` misquotes the least value. The first three are Hock and Schittkowski's own. For
+# the other two, which are convex, it gives the values of HS21 and HS35.
+ERRATA = {"HS34": -0.83403245, "HS88": 1.36265681, "HS89": 1.36265681}
+ERRATA |= {"HS21MOD": -95.96, "HS35MOD": 0.25}
 
 
 def load(name: str) -> tuple[Problem, float | None]:
@@ -28,7 +32,7 @@ def load(name: str) -> tuple[Problem, float | None]:
     bounds = source.bounds and tuple(np.asarray(end, float) for end in source.bounds)
     x0, args, value = np.asarray(source.y0, float), source.args, source.expected_objective_value
     problem = Problem(lambda x: source.objective(x, args), side(0), side(1), x0, bounds)
-    return problem, None if value is None else float(value)
+    return problem, ERRATA.get(name, None if value is None else float(value))
 
 
 def solve(problem: Problem, x0: np.ndarray, constrained: bool = True) -> oq.Result:

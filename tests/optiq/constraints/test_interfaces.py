@@ -10,6 +10,7 @@ from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import optiq_optax as oq
+from benchmarks.optiq import control
 from benchmarks.problems import dispatch, power_flow
 
 
@@ -184,3 +185,45 @@ def test_an_objective_with_only_a_reverse_rule_has_a_constrained_derivative(x64)
         return result.x[0] + result.value
 
     assert_allclose(jax.grad(solve)(2.0), 0.5 - np.exp(-1), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_constraint_that_rounding_hides_at_the_first_minimum_is_still_met(x64):
+    """The first φ is least at 0, where c is level."""
+    result = oq.minimize(
+        lambda x: x[0] ** 2 + 2 * x[1] ** 2,
+        [0.5, 0.5],
+        inequalities=lambda x: (x @ x) ** 2 / 16 + 1e-4 * (x @ x) - 1.0004,
+    )
+    assert result.success
+    assert_allclose(np.abs(result.x), [2, 0], atol=1e-8)
+
+
+@pytest.mark.slow
+def test_a_batch_of_control_problems_has_the_derivative_that_differences_give(x64):
+    starts, weights = np.array([[0.8, 0.1], [-0.3, 0.2], [0.9, -0.2]]), np.array([5.0, 0.5])
+    both = jax.jit(jax.value_and_grad(control.effort, has_aux=True))
+    (_, results), grad = both(weights, starts)
+    assert results.success.all() and np.any(results.multipliers[1] > 0)
+    assert_allclose(jax.vmap(control.rollout)(results.x, starts)[:, -1], 0, atol=1e-10)
+    ahead, behind = (
+        [both(weights + h, starts)[0][0] for h in s * np.eye(2)] for s in (1e-5, -1e-5)
+    )
+    assert_allclose(grad, np.subtract(ahead, behind) / 2e-5, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_value_has_its_derivative_in_a_bound_with_a_differenced_hessian(x64):
+    @jax.custom_vjp
+    def square(x):
+        return x @ x
+
+    twice = lambda x: jax.pure_callback(lambda x: x + x, x, x, vmap_method="sequential")
+    square.defvjp(lambda x: (x @ x, x), lambda x, change: (change * twice(x),))
+
+    def least(lower):
+        constraint = {"equalities": lambda x: x.sum() - 3}
+        return oq.minimize(square, jnp.full(3, 4.0), bounds=(lower, 9), **constraint).value
+
+    # x is (l, (3 - l) / 2, (3 - l) / 2) for the first bound l.
+    assert_allclose(jax.jit(jax.grad(least))(jnp.array([2.0, -9, -9])), [3, 0, 0], atol=1e-6)

@@ -27,6 +27,15 @@ def test_the_status_is_the_true_one(dtype):
     assert verdicts["right"] >= 0.99 * verdicts.total(), verdicts
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["raw logistic: all rows", *(f"raw {f}: reference category" for f in ("logistic", "softplus"))],
+)
+def test_a_tail_beside_a_year_is_no_success_in_float32(name):
+    """Both directions are soft, and the terms of the gradient cancel."""
+    assert oq.Status.CONVERGED not in flat_fits.statuses(name, "float32", 300)
+
+
 def test_a_quadratic_that_is_unbounded_to_rounding_is_no_success():
     for name in ("trough", "trough through XᵀX"):
         statuses = set(flat_fits.statuses(name, "float32", 10))

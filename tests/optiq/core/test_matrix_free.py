@@ -7,6 +7,7 @@ import optax
 import pytest
 import scipy.linalg
 import scipy.optimize
+import zoo
 from numpy.testing import assert_allclose
 
 import optiq_optax as oq
@@ -137,3 +138,20 @@ def test_scipy_method_takes_many_variables_with_only_a_gradient():
     result = scipy.optimize.minimize(fun, np.zeros(N), jac=True, method=oq.scipy_method)
     assert result.success and result.hess is None
     assert_allclose(result.x, smoothed(seen), atol=1e-8)
+
+
+@pytest.mark.slow
+def test_small_traps_among_many_variables_are_no_false_success():
+    cases = [zoo.MINIMA["a hair from a saddle"], zoo.MINIMA["a hair from a rotated saddle"]]
+    cases += [zoo.NO_MINIMUM["bump"], zoo.NO_MINIMUM["rotated exp"]]
+    branches = [lambda x, case=case: case.f(*x) for case in cases]
+
+    def fun(x, index):
+        rest = np.geomspace(0.1, 10, 30) @ (x[2:] - 1) ** 2
+        return jax.lax.switch(index, branches, x[:2]) + rest
+
+    solve = jax.jit(lambda x0, index: oq.minimize(fun, x0, (index,), hessian="matrix_free"))
+    for index, case in enumerate(cases):
+        result = solve(np.r_[case.start, np.zeros(30)], index)
+        assert result.success == (index < 2), index
+        assert index >= 2 or result.value < 1e-6

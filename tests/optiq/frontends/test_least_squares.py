@@ -229,3 +229,16 @@ def test_only_small_sums_travel_between_devices(axes):
     text = subprocess.check_output(command, env=environment, text=True)
     travelling = re.findall(r"= (.*) (?:all-[a-z-]+|collective-permute)\(", text)
     assert travelling and not re.search(r"\[[\d,]*\d{3}", "".join(travelling))
+
+
+@pytest.mark.slow
+def test_float32_follows_a_valley_whose_fall_is_below_the_rounding_of_f():
+    """The model is that of NIST's Bennett5."""
+    t, true = np.linspace(7.4, 12.3, 154), np.array([-2500, 46.7, 0.93])
+    model = lambda p, t: p[0] * (p[1] + t) ** (-1 / p[2])
+    solve = jax.jit(lambda y: oq.least_squares(lambda p: model(p, t) - y, [-2000, 50, 0.8]).x)
+    for seed in range(4):
+        y = np.float32(model(true, t) + 2e-3 * np.random.default_rng(seed).normal(size=154))
+        close = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-14)
+        expected = scipy.optimize.least_squares(lambda p: model(p, t) - y, true, **close).x  # noqa: B023
+        assert_allclose(solve(y), expected, rtol=1e-2)

@@ -29,7 +29,7 @@ def test_takes_the_steps_of_minimize_and_honours_its_tolerances():
     early = optx.minimise(
         valley, OptiQMinimiser(0.0, 0.0), start, centre, has_aux=True, max_steps=5, throw=False
     )
-    steps = int(early.state.num_steps)
+    steps = int(early.state.solve.num_steps)
     assert_allclose(early.value, np.array(whole.history.x)[:, steps], rtol=1e-9)
     assert 3 < steps < whole.num_steps - 3
     assert_allclose([*exact.value, exact.aux["sum"]], [2, 4, 6], rtol=1e-12)

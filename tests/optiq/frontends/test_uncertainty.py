@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
+from statsmodels.discrete.discrete_model import Logit, Poisson
 
 import optiq_optax as oq
 
@@ -79,3 +80,14 @@ def test_only_a_product_is_determined():
     product = oq.least_squares(lambda p: p[0] * p[1] * jnp.exp(-p[2] * t) - y, [1, 2, 1])
     plain = oq.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, [1, 1])
     assert_allclose(product.standard_errors(), [np.inf, np.inf, plain.standard_errors()[1]], 1e-3)
+
+
+@pytest.mark.parametrize("is_logit", [True, False])
+def test_fits_match_statsmodels(is_logit):
+    design, y = sample(3, is_logit)
+    design = np.c_[design, design[:, 3] * (design[:, 1] - 2010)]
+    expected = (Logit if is_logit else Poisson)(y, design).fit(disp=False)
+    result, errors = fit(design, y, is_logit)
+    assert_allclose(errors, expected.bse, rtol=2e-3)
+    found = np.r_[result.x["slopes"], result.x["last"]]
+    assert_allclose(found / errors, expected.tvalues, atol=0.01)
