@@ -44,12 +44,12 @@ def test_docstrings():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path, monkeypatch):
+def test_notebook(path, monkeypatch, tmp_path):
     monkeypatch.setenv("OPTIQ_QUICK", "1")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(path, 4)
     assert any(cell.get("outputs") for cell in notebook.cells), "Store it with its outputs."
-    nbclient.execute(notebook, cwd=ROOT)
+    assert not any("benchmarks" in cell.source for cell in notebook.cells if "outputs" in cell)
+    nbclient.execute(notebook, cwd=tmp_path)
 
 
 @pytest.mark.slow

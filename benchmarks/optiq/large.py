@@ -1,5 +1,7 @@
 """Matrix-free solves with 10⁴ to 10⁶ variables, against `optax.lbfgs`; and how a step scales."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,8 +29,8 @@ def scaling(n: int) -> list[Row]:
     """The first two steps on a chain of springs, and XLA's memory for a whole solve."""
     x, load = jnp.zeros(n), jnp.asarray(np.random.default_rng(0).normal(size=n))
 
-    def solve(x: jax.Array, load: jax.Array) -> tuple[jax.Array, jax.Array]:
-        result = oq.minimize(springs, x, (load,), max_steps=2)
+    def solve(x: jax.Array, load: jax.Array, bounds: Any = None) -> tuple[jax.Array, jax.Array]:
+        result = oq.minimize(springs, x, (load,), max_steps=2, bounds=bounds)
         return result.x, result.num_hessians + result.num_grads
 
     def product(x: jax.Array, load: jax.Array, vector: jax.Array) -> jax.Array:
@@ -37,11 +39,12 @@ def scaling(n: int) -> list[Row]:
     ours, one = jax.jit(solve).lower(x, load).compile(), jax.jit(product).lower(x, load, x)
     count = int(ours(x, load)[1])
     seconds = harness.median_times({"": lambda: ours(x, load)}, 5, 2)[""]
-    memory = ours.memory_analysis().temp_size_in_bytes
-    memory -= one.compile().memory_analysis().temp_size_in_bytes
+    programs = ours, jax.jit(solve).lower(x, load, (x, x)).compile(), one.compile()
+    plain, bounded, least = (p.memory_analysis().temp_size_in_bytes / x.nbytes for p in programs)
     return [
         {"n": n, "seconds a step": seconds / 2, "products and gradients": count}
-        | {"ns a variable, each": 1e9 * seconds / count / n, "copies of x": memory / x.nbytes}
+        | {"ns a variable, each": 1e9 * seconds / count / n, "copies of x": plain - least}
+        | {"with bounds": bounded - least}
     ]
 
 
