@@ -6,7 +6,7 @@ The manual's page on termination states these rules.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer
+from optiq_optax._optiq.arrays import NO, dot, first_case, generic_vector, integer, select
 from optiq_optax._optiq.core import bounds, rounding
 from optiq_optax._optiq.core.plan import Plan
 from optiq_optax._optiq.core.problem import Point, Problem
@@ -24,33 +24,42 @@ _RETURNED = 1 / 8
 _MAX_STEPS = 45
 # If so many points have seemed minima and were not, the solve is creeping down a slope.
 CREEP = 2
-# A Newton step that fails has left something to gain if it promised this many roundings of f.
+# A Newton step that fails has left something to gain if it promised this many roundings of f
+# within the variables' size.
 _PROMISE = 6.0
 
 
 def jitter(state: State, plan: Plan, count: Array) -> Array:
-    """The next point at which to measure the noise, or after those, as far again as x has come."""
+    """The next point at which to measure the noise."""
     x = state.point.x
     ulp = jnp.minimum(plan.rounding.x, 2 * jnp.finfo(x.dtype).eps * plan.rounding.size)
     offset = jnp.where(plan.model.free, generic_vector(x) * ulp, 0)
-    ahead = bounds.project(plan.reach, 2 * x - rounding.origin(x, state.memory.start))
-    return lax.select(count < JITTERS, x + (-2) ** (count + 1).astype(x.dtype) * offset, ahead)
+    return x + (-2) ** (count + 1).astype(x.dtype) * offset
+
+
+def twice_as_far(state: State, plan: Plan) -> Array:
+    """The last point that is looked at: as far again as x has come."""
+    x = state.point.x
+    return bounds.project(plan.reach, x + x - rounding.origin(x, state.memory.start))
 
 
 def noise_at(state: State, aim: Array, tried: Point) -> Array:
     """So near, the gradients give the true change in f, and the rest is rounding."""
     error = tried.value - state.point.value + rounding.decrease_by_slope(state.point, tried)
+    measured = jnp.where(lax.is_finite(error), 2 * jnp.abs(error), 0)
     undefined = jnp.where(jnp.all(aim == tried.x), jnp.inf, 0)  # On a bound, f may be anything.
-    return jnp.where(tried.value < jnp.inf, jnp.nan_to_num(2 * jnp.abs(error), posinf=0), undefined)
+    return jnp.where(tried.value < jnp.inf, measured, undefined)
 
 
 def prepare(problem: Problem, state: State, plan: Plan) -> Restart:
-    """What a failed test hands on: its doubt, and the flat direction if it has found just one."""
+    """What a failed test hands on: its doubt, and its softest direction if no other is hidden."""
     offset, (real, flat, softest) = jnp.zeros_like(plan.softest), plan.hidden
     if softest is not None:
         single = (real + flat <= 1) & (plan.proposal.control < problem.eps**0.5)
         offset = lax.select(single, softest, offset)
-    return state.restart._replace(doubt=_doubt(problem, state, plan), offset=offset)
+    last, new = state.restart, (_doubt(problem, state, plan), offset)
+    doubt, offset = select(last.remaining > 0, (last.doubt, last.offset), new)
+    return last._replace(doubt=doubt, offset=offset)
 
 
 def _doubt(problem: Problem, state: State, plan: Plan) -> Array:
@@ -64,10 +73,11 @@ def _doubt(problem: Problem, state: State, plan: Plan) -> Array:
     (real, flat, _), value = plan.hidden, jnp.abs(state.point.value)
     cancels = plan.rounding.value > rounding.ULPS**2 * problem.eps * value
     hidden = cancels & (value > problem.eps**1.5 * state.gain) & (real > 0) & (real + flat > 1)
-    hidden |= (real > 0) & (flat == 0) & (plan.predicted > _PROMISE * plan.rounding.value)
+    promised = plan.predicted / jnp.maximum(reach(plan.proposal.step, plan.rounding.size), 1)
+    hidden |= (real > 0) & (flat == 0) & (promised > _PROMISE * plan.rounding.value)
     x, own = state.point.x, jnp.abs(plan.model.diagonal)
     faded = (own > 0) & (own * x**2 < problem.eps * state.gain) & plan.model.free
-    hidden |= jnp.any(faded & (jnp.abs(x) > FAR * jnp.abs(state.memory.start)))
+    hidden |= jnp.any(faded & (jnp.abs(x) > FAR * jnp.max(jnp.abs(state.memory.start))))
     if problem.objective.program.mode.second == "differences":  # They cannot tell real from flat.
         hidden = jnp.any(plan.soft)
     if problem.objective.hessian_data is not None:

@@ -65,8 +65,9 @@ def sizes(x: Array, start: Array) -> Array:
 
 def origin(x: Array, start: Array) -> Array:
     """Where each variable has come from: its start, or near 0 if it stayed put or changed sign."""
-    travelled = (x * start >= 0) & (jnp.abs(x - start) > sizes(x, start) / 16)
-    return jnp.where(travelled, start, jnp.sign(x) * jnp.minimum(jnp.abs(start), jnp.abs(x) / 16))
+    now, then = jnp.abs(x), jnp.abs(start)
+    travelled = (x * start >= 0) & (jnp.abs(x - start) > jnp.maximum(now, then) / 16)
+    return lax.select(travelled, start, lax.sign(x) * jnp.minimum(then, now / 16))
 
 
 def reach(move: Array, size: Array) -> Array:
@@ -127,7 +128,7 @@ def _build(
 
 def along(grad: Array, move: Array) -> Array:
     """grad·move, where a variable that stays on its bound may have an infinite gradient."""
-    return jnp.sum(jnp.where(move == 0, 0, grad * move))
+    return jnp.sum(lax.select(move == 0, move, grad * move))
 
 
 def decrease_by_slope(start: Point, end: Point) -> Array:

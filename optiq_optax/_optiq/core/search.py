@@ -110,8 +110,9 @@ def _advance(
     def measure() -> Search:
         near = search.num_grads <= restarts.JITTERS
         noise = jnp.where(near, restarts.noise_at(state, search.target, tried), 0)
+        targets = restarts.jitter(state, plan, search.num_grads), restarts.twice_as_far(state, plan)
         return search._replace(
-            target=restarts.jitter(state, plan, search.num_grads),
+            target=lax.select(search.num_grads < restarts.JITTERS, *targets),
             go_on=near,
             noise=jnp.maximum(search.noise, noise),
             settling=search.settling._replace(point=tried),

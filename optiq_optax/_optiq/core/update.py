@@ -141,9 +141,7 @@ def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> O
         noisy=memory.noisy + 1,
         start=restarts.widened(problem, state, plan),
     )
-    prepared = restarts.prepare(problem, state, plan)
-    restart = select(state.restart.remaining > 0, state.restart, prepared)
-    return Outcome(gains, gains, stage, status, memory, restart)
+    return Outcome(gains, gains, stage, status, memory, restarts.prepare(problem, state, plan))
 
 
 def _after_noise(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
