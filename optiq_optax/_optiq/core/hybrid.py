@@ -18,6 +18,7 @@ from optiq_optax._optiq.core.rounding import LEVEL
 from optiq_optax._optiq.core.settling import Settling
 from optiq_optax._optiq.core.state import Stage, State
 from optiq_optax._optiq.core.status import Status
+from optiq_optax._optiq.core.termination import PATIENCE
 from optiq_optax._optiq.tracing.objective import Objective
 from optiq_optax._optiq.tracing.squares import Squares
 
@@ -145,12 +146,23 @@ def _choose_curvature(
     wanted |= exact & (~state.moved | (old.restart.remaining > 0))
     stepped = (old.stage == Stage.STEP) & (state.num_steps > old.num_steps)
     lacks = _lacks_hessian(problem, old, plan) & (old.status == Status.RUNNING)
+    # Only a better basis can show a narrow valley, so that comes first.
+    lacks &= plan.model.curvature.resolves(plan.soft) | jnp.any(old.soft)
+    # If damping was all that stalled the steps along one, they go on without it.
+    resumes = lacks & slight & ~plan.rounding.stationary & (old.memory.noisy < PATIENCE)
+    lacks &= ~resumes
     wanted = lax.select(stepped, wanted, exact) | lacks
     # JᵀJ still sees a slope along a narrow valley, so restarts that end level there prove nothing.
     creeps = lacks & slight & (plan.hidden.flat == 0)
     descents = jnp.where(creeps, restarts.CREEP, state.memory.descents)
-    memory = state.memory._replace(exact=wanted, descents=descents)
-    return state._replace(moved=state.moved | (wanted != exact), memory=memory)
+    memory = state.memory._replace(
+        exact=wanted,
+        descents=descents,
+        control=lax.select(resumes, plan.proposal.control, state.memory.control),
+        noisy=state.memory.noisy + resumes.astype(jnp.int32),
+    )
+    stage = first_case((resumes, Stage.STEP), otherwise=state.stage)
+    return state._replace(moved=state.moved | (wanted != exact), stage=stage, memory=memory)
 
 
 def _terms(plan: Plan) -> Array:

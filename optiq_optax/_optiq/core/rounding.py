@@ -8,7 +8,7 @@ from jax import Array, lax
 from optiq_optax._optiq.arrays import dot
 from optiq_optax._optiq.core import bounds
 from optiq_optax._optiq.core.problem import Point, Problem
-from optiq_optax._optiq.curvature.protocol import Curvature
+from optiq_optax._optiq.curvature.protocol import Curvature, Hidden
 from optiq_optax._optiq.rules.rule import MANY, Model
 from optiq_optax._optiq.tracing import cpu
 
@@ -143,14 +143,14 @@ def decrease(
     model: Model,
     rounding: Rounding,
     eps: float,
-    resolved: Array,
+    hidden: Hidden,
 ) -> Array:
     """How far f fell, taken from the gradients where rounding hides it in the values.
 
     Gradients do not see a constant added to f, so the last steps go as well with one as without.
-    `resolved` says that a better basis has shown the softest direction to be real. The result is 0
-    if the fall is not to be believed.
+    The result is 0 if the fall is not to be believed.
     """
+    resolved = (hidden.real > 0) & (hidden.flat == 0)  # A direction below rounding is real.
     move, by_slope = end.x - start.x, decrease_by_slope(start, end)
     by_value, finite = start.value - end.value, lax.is_finite(start.value - end.value)
     gap, long, noise = jnp.abs(by_value - by_slope), rounding.is_long(move), LEVEL * rounding.value
@@ -166,6 +166,8 @@ def decrease(
     drifts &= (
         rounding.value_after(move) + lax.select(resolved, -2 * rounding.value, 4 * gap) > by_slope
     )
+    if hidden.softest is not None:  # A better basis may have shown that there is no such line.
+        drifts &= (hidden.real + hidden.flat > 0) | jnp.all(hidden.softest == 0)
     if move.size > MANY:  # Some of so many are near 0 by chance, and any move is long for them.
         drifts &= by_slope < eps**0.5 * dot(model.weights * move, move)
     # Far out, f may be all rounding. A fall is believed if the slopes could account for it.

@@ -113,7 +113,7 @@ def advance(
         plan.model,
         noise,
         problem.eps,
-        (plan.hidden.real > 0) & (plan.hidden.flat == 0),
+        plan.hidden,
     )
     fails = ~lax.is_finite(tried.value) & (last.retreats < _RETREATS)
     # The last resort before a verdict is a line search along the Newton step.

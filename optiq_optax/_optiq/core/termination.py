@@ -19,7 +19,7 @@ from optiq_optax._optiq.core.status import Status
 from optiq_optax._optiq.rules import block
 
 # After so many steps on a gradient that could be rounding, only a fall in f itself is progress.
-_PATIENCE = 16
+PATIENCE = 16
 # No problem is posed on this scale, so float64 need not follow a fall any further.
 _HUGE = 1e50
 # A Newton step leaves at most 1/e² of the decrement, even at the flattest of minima. One that
@@ -49,7 +49,7 @@ def progress(state: State, plan: Plan, settled: Settling, accepted: Array) -> tu
     honest = accepted & unseen & ~stationary & (settled.decrease < rounding.LEVEL * plan.predicted)
     suspect = (accepted | unseen) & ~honest
     noisy = jnp.where(shown & ~stationary, 0, state.memory.noisy + suspect.astype(jnp.int32))
-    return (unseen & stationary & ~reduces) | (suspect & ~shown & (noisy > _PATIENCE)), noisy
+    return (unseen & stationary & ~reduces) | (suspect & ~shown & (noisy > PATIENCE)), noisy
 
 
 def overflow(state: State) -> Array:
@@ -82,7 +82,7 @@ def gains(state: State, plan: Plan, settled: Settling) -> Array:
     contracted = (settled.left < 2 * _CONTRACTION * plan.predicted) & (settled.retreats == 0)
     fall = state.point.value - settled.point.value
     patient = settled.decrease > jnp.where(contracted, 0, plan.rounding.value)
-    return patient & ((state.memory.noisy < _PATIENCE) | (fall > plan.rounding.value))
+    return patient & ((state.memory.noisy < PATIENCE) | (fall > plan.rounding.value))
 
 
 class Probe(NamedTuple):

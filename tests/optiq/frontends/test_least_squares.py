@@ -239,6 +239,6 @@ def test_float32_follows_a_valley_whose_fall_is_below_the_rounding_of_f():
     solve = jax.jit(lambda y: oq.least_squares(lambda p: model(p, t) - y, [-2000, 50, 0.8]).x)
     for seed in range(4):
         y = np.float32(model(true, t) + 2e-3 * np.random.default_rng(seed).normal(size=154))
-        close = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-14)
+        close = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-14) | {"jac": "cs"}
         expected = scipy.optimize.least_squares(lambda p: model(p, t) - y, true, **close).x  # noqa: B023
         assert_allclose(solve(y), expected, rtol=1e-2)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
-from statsmodels.discrete.discrete_model import Logit, Poisson
+from statsmodels.genmod.families import Binomial, Poisson
+from statsmodels.genmod.generalized_linear_model import GLM
 
 import optiq_optax as oq
 
@@ -86,7 +87,7 @@ def test_only_a_product_is_determined():
 def test_fits_match_statsmodels(is_logit):
     design, y = sample(3, is_logit)
     design = np.c_[design, design[:, 3] * (design[:, 1] - 2010)]
-    expected = (Logit if is_logit else Poisson)(y, design).fit(disp=False)
+    expected = GLM(y, design, Binomial() if is_logit else Poisson()).fit()
     result, errors = fit(design, y, is_logit)
     assert_allclose(errors, expected.bse, rtol=2e-3)
     found = np.r_[result.x["slopes"], result.x["last"]]
