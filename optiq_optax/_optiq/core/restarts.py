@@ -37,12 +37,6 @@ def jitter(state: State, plan: Plan, count: Array) -> Array:
     return x + (-2) ** (count + 1).astype(x.dtype) * offset
 
 
-def twice_as_far(state: State, plan: Plan) -> Array:
-    """The last point that is looked at: as far again as x has come."""
-    x = state.point.x
-    return bounds.project(plan.reach, x + x - rounding.origin(x, state.memory.start))
-
-
 def noise_at(state: State, aim: Array, tried: Point) -> Array:
     """So near, the gradients give the true change in f, and the rest is rounding."""
     error = tried.value - state.point.value + rounding.decrease_by_slope(state.point, tried)
@@ -95,8 +89,8 @@ def widened(problem: Problem, state: State, plan: Plan) -> Array:
     return jnp.where(widens & (felt < jnp.maximum(jnp.max(size), 1)), felt, state.memory.start)
 
 
-def begin(problem: Problem, state: State, plan: Plan, measured: Array, ahead: Point) -> Restart:
-    """The restarts for a point at which the noise in f has been `measured`, and f seen `ahead`."""
+def begin(problem: Problem, state: State, plan: Plan, measured: Array, doubled: Point) -> Restart:
+    """The restarts for a point at which the noise in f has been `measured`, and f seen at 2x."""
     here, eps, estimated = state.point, problem.eps, plan.rounding
     own, start = jnp.abs(plan.model.diagonal), state.memory.start
     # The nearest floats to a minimiser are higher by the last term.
@@ -131,7 +125,8 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array, ahead: Po
     softest = lax.select(jnp.any(state.restart.offset != 0), state.restart.offset, plan.softest)
     length = jnp.maximum(reach(softest, size), rounding.underflow(noise, eps))
     aside = jnp.where(stationary | saddle, _DISTANCE * softest / length, 0)
-    onward = lax.select(ahead.value <= here.value + noise, ahead.x - here.x, plan.proposal.step)
+    outwards = jnp.any(jnp.abs(here.x) > 2 * jnp.abs(start)) & (doubled.value <= here.value + noise)
+    onward = lax.select(outwards, doubled.x - here.x, plan.proposal.step)
     doubt = state.restart.doubt
     return Restart(count, aside, onward, noise, state.num_steps, verdict, doubt, NO)
 

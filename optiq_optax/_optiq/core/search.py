@@ -21,7 +21,7 @@ class Search(NamedTuple):
 
     Attributes:
         probing: Whether the `TEST` stage has passed from its Newton step to its probe.
-        noise: The most that the `RESTART` stage has measured. Its last point is in `settling`.
+        noise: The most that the `RESTART` stage has measured. Its last point, 2x, is in `settling`.
     """
 
     target: Array
@@ -110,7 +110,10 @@ def _advance(
     def measure() -> Search:
         near = search.num_grads <= restarts.JITTERS
         noise = jnp.where(near, restarts.noise_at(state, search.target, tried), 0)
-        targets = restarts.jitter(state, plan, search.num_grads), restarts.twice_as_far(state, plan)
+        targets = (
+            restarts.jitter(state, plan, search.num_grads),
+            bounds.project(plan.reach, 2 * here),
+        )
         return search._replace(
             target=lax.select(search.num_grads < restarts.JITTERS, *targets),
             go_on=near,
