@@ -176,7 +176,9 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
         inner = jnp.minimum(jnp.abs(t - last.steep) + 1 / FAR, reach(state.memory.start, units))
         outside = reach(target(state, last._replace(t=last.steep)), units) > inner
         fades &= outside
-        unclear = outside & ~fades & (rise > _TAIL * last.rise + grown)
+        # Past a hinge the slope has gone, but what is left of it explains what is left of the rise.
+        ended = ~(slope / last.slope > _TAIL) & (rise <= grown + 2 * slope * (t - 1))
+        ended &= rise < last.rise
         # Hinges may lie close together, so it goes on while f has digits left.
         more = fades & (rise > _TAIL * last.edge + LEVEL**2 * eps * state.gain + 4 * noise)
         return new._replace(
@@ -185,7 +187,7 @@ def advance(problem: Problem, state: State, plan: Plan, last: Ray, tried: Point)
             phase=first_case((more, Phase.TAIL), otherwise=Phase.DONE),
             status=first_case(
                 (fades & ~more, Status.ASYMPTOTE),
-                (unclear, Status.ILL_CONDITIONED),
+                (outside & ~fades & ~ended, Status.ILL_CONDITIONED),
                 otherwise=Status.RUNNING,
             ),
         )

@@ -143,7 +143,9 @@ def judge(problem: Problem, old: State, state: State, plan: Plan) -> State:
     restart, point, best = state.restart, state.point, state.best
     rise, away = point.value - best.value, point.x - best.x
     onward = restart.remaining == 3
-    noise = lax.select(onward, LEVEL * restart.noise, restart.noise)  # x may have doubled.
+    # Onward x may have doubled, and the noise grown with it, unless f itself has all but vanished.
+    grown = onward & (LEVEL * jnp.abs(point.value) >= jnp.abs(best.value))
+    noise = lax.select(grown, LEVEL * restart.noise, restart.noise)
     if problem.gtol is not None:
         noise += problem.gtol * jnp.sum(jnp.abs(away))
     higher = rise > LEVEL * (noise + plan.rounding.value) + problem.eps**2 * state.gain
