@@ -1,5 +1,7 @@
 """The CUTEst small set with gtol=1e-6: problems solved, Hessians and time, against the peers."""
 
+import functools
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,10 +14,10 @@ from benchmarks.problems import cutest
 PEERS = ["trust-exact", "optimistix.BFGS", "optax.lbfgs", "BFGS", "L-BFGS-B"]
 
 
-def run(name: str) -> list[Row]:
+def run(methods: list[str], name: str) -> list[Row]:
     problem = cutest.load(name)
-    solvers = peers.build(["OptiQ", "sequential", *PEERS], problem.fun, comparison.GTOL)
-    moved = ["OptiQ", "sequential", "trust-exact"]
+    solvers = peers.build([*methods, *PEERS], problem.fun, comparison.GTOL)
+    moved = [*methods, "trust-exact"]
     return credit_rounding(problem, comparison.compare(problem, solvers, moved, seconds=0.1))
 
 
@@ -62,8 +64,12 @@ def plot_profiles(rows: list[Row]) -> None:
 
 
 def main() -> None:
-    options = comparison.parser(__doc__).parse_args()
-    rows = comparison.each(run, options.only or cutest.names(), options.jobs)
+    parser = comparison.parser(__doc__)
+    parser.add_argument("--sequential", action="store_true", help="run that step rule too")
+    options = parser.parse_args()
+    methods = ["OptiQ", *["sequential"] * options.sequential]
+    names = options.only or cutest.names()
+    rows = comparison.each(functools.partial(run, methods), names, options.jobs)
     own, held_out = [row for row in rows if row["start"] == 0], cutest.held_out()
     parts = {
         "Standard starts": own,
@@ -87,7 +93,7 @@ def main() -> None:
             name: sum(
                 row.get("coarse", row["solved"]) for row in comparison.by_run(own, name).values()
             )
-            for name in ["OptiQ", "sequential", *PEERS]
+            for name in [*methods, *PEERS]
         }
     ]
     comparison.report("cutest", tables, rows, save=not options.only)
