@@ -45,12 +45,18 @@ def noise_at(state: State, aim: Array, tried: Point) -> Array:
     return jnp.where(tried.value < jnp.inf, measured, undefined)
 
 
+def _aside(direction: Array, size: Array) -> Array:
+    """A move along `direction` to where a sideways restart begins."""
+    length = reach(direction, size) + float(jnp.finfo(size.dtype).tiny)
+    return direction / length * _DISTANCE
+
+
 def prepare(problem: Problem, state: State, plan: Plan) -> Restart:
     """What a failed test hands on: its doubt, and its softest direction if no other is hidden."""
     offset, (real, flat, softest) = jnp.zeros_like(plan.softest), plan.hidden
     if softest is not None:
         single = (real + flat <= 1) & (plan.proposal.control < problem.eps**0.5)
-        offset = lax.select(single, softest, offset)
+        offset = lax.select(single, _aside(softest, plan.rounding.size), offset)
     last, new = state.restart, (_doubt(problem, state, plan), offset)
     doubt, offset = select(last.remaining > 0, (last.doubt, last.offset), new)
     return last._replace(doubt=doubt, offset=offset)
@@ -89,8 +95,13 @@ def widened(problem: Problem, state: State, plan: Plan) -> Array:
     return jnp.where(widens & (felt < jnp.maximum(jnp.max(size), 1)), felt, state.memory.start)
 
 
-def begin(problem: Problem, state: State, plan: Plan, measured: Array, doubled: Point) -> Restart:
-    """The restarts for a point at which the noise in f has been `measured`, and f seen at 2x."""
+def begin(
+    problem: Problem, state: State, plan: Plan, measured: Array, beside: Array, doubled: Point
+) -> Restart:
+    """The restarts for a point, given the `measured` noise in f, and f at two more points.
+
+    Those are x plus the offset from `prepare`, and 2x.
+    """
     here, eps, estimated = state.point, problem.eps, plan.rounding
     own, start = jnp.abs(plan.model.diagonal), state.memory.start
     # The nearest floats to a minimiser are higher by the last term.
@@ -121,10 +132,14 @@ def begin(problem: Problem, state: State, plan: Plan, measured: Array, doubled: 
     count = jnp.where(swamped | (noise == jnp.inf), 0, integer(3 if problem.gtol is None else 2))
     # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
     size = lax.select(vanished, rounding.sizes(here.x, eps**0.5 * start), estimated.size)
+    softest = plan.softest
+    if plan.hidden.softest is not None:
+        # A scan needs the exact direction of straight ground. But along the tangent of a curved
+        # valley, a restart would end level with the point however far the valley falls.
+        straight = (beside <= here.value + LEVEL * noise) & jnp.any(state.restart.offset != 0)
+        softest = lax.select(straight, state.restart.offset, softest)
     # Beside a kink each sideways restart would find a point that is only slightly lower.
-    softest = lax.select(jnp.any(state.restart.offset != 0), state.restart.offset, plan.softest)
-    length = jnp.maximum(reach(softest, size), rounding.underflow(noise, eps))
-    aside = jnp.where(stationary | saddle, _DISTANCE * softest / length, 0)
+    aside = jnp.where(stationary | saddle, _aside(softest, size), 0)
     outwards = jnp.any(jnp.abs(here.x) > 2 * jnp.abs(start)) & (doubled.value <= here.value + noise)
     onward = lax.select(outwards, doubled.x - here.x, plan.proposal.step)
     doubt = state.restart.doubt

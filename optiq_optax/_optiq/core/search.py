@@ -21,7 +21,8 @@ class Search(NamedTuple):
 
     Attributes:
         probing: Whether the `TEST` stage has passed from its Newton step to its probe.
-        noise: The most that the `RESTART` stage has measured. Its last point, 2x, is in `settling`.
+        noise: The most that the `RESTART` stage has measured.
+        beside: f at that stage's last point but one. The last is in `settling`.
     """
 
     target: Array
@@ -31,6 +32,7 @@ class Search(NamedTuple):
     settling: Settling
     probe: Probe
     noise: Array
+    beside: Array
     ray: Ray | None
 
 
@@ -56,7 +58,7 @@ def start(problem: Problem, state: State, plan: Plan, wanted: Array) -> Search:
         ]
     target, go_on = lax.switch(stage - (stage >= Stage.TEST).astype(stage.dtype), targets)
     settled, noise = settling.start(problem, state, plan), x.dtype.type(0)
-    return Search(target, wanted & go_on, integer(0), probing, settled, probe, noise, ray)
+    return Search(target, wanted & go_on, integer(0), probing, settled, probe, noise, noise, ray)
 
 
 def run(problem: Problem, state: State, plan: Plan, search: Search) -> Search:
@@ -108,16 +110,15 @@ def _advance(
         return search._replace(target=target, go_on=go_on, probe=probe)
 
     def measure() -> Search:
-        near = search.num_grads <= restarts.JITTERS
-        noise = jnp.where(near, restarts.noise_at(state, search.target, tried), 0)
-        targets = (
-            restarts.jitter(state, plan, search.num_grads),
-            bounds.project(plan.reach, 2 * here),
-        )
+        left = restarts.JITTERS - search.num_grads
+        noise = jnp.where(left >= 0, restarts.noise_at(state, search.target, tried), 0)
+        target = lax.select(left == 0, here + state.restart.offset, here + here)
+        target = lax.select(left > 0, restarts.jitter(state, plan, search.num_grads), target)
         return search._replace(
-            target=lax.select(search.num_grads < restarts.JITTERS, *targets),
-            go_on=near,
+            target=bounds.project(plan.reach, target),
+            go_on=left > -2,
             noise=jnp.maximum(search.noise, noise),
+            beside=search.settling.point.value,
             settling=search.settling._replace(point=tried),
         )
 

@@ -88,7 +88,8 @@ def solve(factor: Factor, pairs: Array, last: Settling, grad: Array) -> tuple[Ar
 
 def residual(plan: Plan, point: Point) -> Array:
     """The gradient of the quiescent variables."""
-    return jnp.where(plan.proposal.quiescent & lax.is_finite(point.grad), point.grad, 0)
+    counts = plan.proposal.quiescent & lax.is_finite(point.grad)
+    return lax.select(counts, point.grad, jnp.zeros_like(point.grad))
 
 
 def advance(

@@ -145,7 +145,9 @@ def _after_test(problem: Problem, state: State, plan: Plan, search: Search) -> O
 
 
 def _after_noise(problem: Problem, state: State, plan: Plan, search: Search) -> Outcome:
-    restart = restarts.begin(problem, state, plan, search.noise, search.settling.point)
+    restart = restarts.begin(
+        problem, state, plan, search.noise, search.beside, search.settling.point
+    )
     status = first_case((restart.remaining > 0, Status.RUNNING), otherwise=restart.verdict)
     return Outcome(NO, NO, integer(Stage.START), status, state.memory, restart)
 
