@@ -33,7 +33,7 @@ def jitter(state: State, plan: Plan, count: Array) -> Array:
     """The next point at which to measure the noise."""
     x = state.point.x
     ulp = jnp.minimum(plan.rounding.x, 2 * jnp.finfo(x.dtype).eps * plan.rounding.size)
-    offset = jnp.where(plan.model.free, generic_vector(x) * ulp, 0)
+    offset = lax.select(plan.model.free, generic_vector(x) * ulp, jnp.zeros_like(x))
     return x + (-2) ** (count + 1).astype(x.dtype) * offset
 
 
@@ -103,20 +103,18 @@ def begin(
     Those are x plus the offset from `prepare`, and 2x.
     """
     here, eps, estimated = state.point, problem.eps, plan.rounding
-    own, start = jnp.abs(plan.model.diagonal), state.memory.start
+    own, start, value = jnp.abs(plan.model.diagonal), state.memory.start, jnp.abs(here.value)
     # The nearest floats to a minimiser are higher by the last term.
-    noise = rounding.ULPS * eps * jnp.abs(here.value) + float(jnp.finfo(here.x.dtype).tiny)
+    noise = rounding.ULPS * eps * value + float(jnp.finfo(here.x.dtype).tiny)
     noise = jnp.maximum(measured, noise + dot(own, (2 * eps * here.x) ** 2))
     # Next to a minimum of zero at zero, the derivatives may fail before the gradient is rounding.
-    slight = jnp.abs(here.value) + dot(jnp.abs(plan.model.grad), estimated.size) * eps**0.5
+    slight = value + dot(jnp.abs(plan.model.grad), estimated.size) * eps**0.5
     vanished = slight <= eps**2 * state.gain
     small = estimated.stationary | vanished if problem.gtol is None else problem.meets_gtol(here)
     stationary = small & (here.value <= state.best.value + noise)  # For `published`.
     # f is mostly rounding if x has run out until that rivals f, or if its terms do not explain it.
     ran_out = dot(own, here.x**2 - 4 * start**2) > 0
-    swamped = ran_out & (
-        LEVEL * (noise + estimated.value) > eps**0.5 * state.gain + jnp.abs(here.value)
-    )
+    swamped = ran_out & (LEVEL * (noise + estimated.value) > eps**0.5 * state.gain + value)
     explained = estimated.worst_value + eps * state.gain + rounding.underflow(noise, eps)
     swamped |= (noise > 4 * LEVEL * explained) & ~vanished
     # If the damping had to be raised, the curvature is negative beyond doubt. But from a bound,
@@ -132,17 +130,18 @@ def begin(
     count = jnp.where(swamped | (noise == jnp.inf), 0, integer(3 if problem.gtol is None else 2))
     # Where f has all but vanished it shows fine detail, so x restarts on the scale that it has now.
     size = lax.select(vanished, rounding.sizes(here.x, eps**0.5 * start), estimated.size)
-    softest = plan.softest
+    softest, doubt = plan.softest, state.restart.doubt
     if plan.hidden.softest is not None:
-        # A scan needs the exact direction of straight ground. But along the tangent of a curved
-        # valley, a restart would end level with the point however far the valley falls.
-        straight = (beside <= here.value + LEVEL * noise) & jnp.any(state.restart.offset != 0)
-        softest = lax.select(straight, state.restart.offset, softest)
+        # A scan needs the exact direction of straight ground. A curved valley cannot be scanned,
+        # and may fall by much further on if f has lost half its digits.
+        known, straight = jnp.any(state.restart.offset != 0), beside <= here.value + LEVEL * noise
+        softest = lax.select(known & straight, state.restart.offset, softest)
+        coarse = (estimated.value > eps**0.5 * value) & (LEVEL * estimated.value < value)
+        doubt |= known & ~straight & coarse
     # Beside a kink each sideways restart would find a point that is only slightly lower.
     aside = jnp.where(stationary | saddle, _aside(softest, size), 0)
     outwards = jnp.any(jnp.abs(here.x) > 2 * jnp.abs(start)) & (doubled.value <= here.value + noise)
     onward = lax.select(outwards, doubled.x - here.x, plan.proposal.step)
-    doubt = state.restart.doubt
     return Restart(count, aside, onward, noise, state.num_steps, verdict, doubt, NO)
 
 

@@ -242,3 +242,16 @@ def test_float32_follows_a_valley_whose_fall_is_below_the_rounding_of_f():
         close = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-14) | {"jac": "cs"}
         expected = scipy.optimize.least_squares(lambda p: model(p, t) - y, true, **close).x  # noqa: B023
         assert_allclose(solve(y), expected, rtol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_curved_valley_that_is_level_to_rounding_is_no_success():
+    """The model is that of NIST's MGH17, where two large exponentials can all but cancel."""
+    t, true = np.arange(0.0, 330, 10), np.array([0.375, 1.94, -1.46, 0.0129, 0.0221])
+    model = lambda p: p[0] + p[1] * jnp.exp(-p[3] * t) + p[2] * jnp.exp(-p[4] * t)
+    rng = np.random.default_rng(0)
+    y = model(true) + 1.4e-3 * rng.normal(size=33)
+    far = [50, 150, -100, 1, 2] * (1 + 0.1 * rng.normal(size=(100, 5)))
+    fit = jax.vmap(lambda x0: oq.least_squares(lambda p: model(p) - y, x0))(np.vstack([true, far]))
+    assert fit.success[0] and np.any(fit.status == oq.Status.ILL_CONDITIONED)
+    assert_allclose(fit.value[fit.success], fit.value[0], rtol=1e-2)
