@@ -147,7 +147,7 @@ def begin(
 
 def offset(restart: Restart) -> Array:
     """Where the present restart begins, from the best point."""
-    sideways = jnp.where(restart.remaining == 2, restart.offset, -restart.offset)
+    sideways = lax.select(restart.remaining == 2, restart.offset, -restart.offset)
     chosen = lax.select(restart.remaining == 3, restart.heading, sideways)
     return jnp.where(restart.remaining > 0, chosen, 0)
 

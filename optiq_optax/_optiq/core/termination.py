@@ -103,7 +103,9 @@ def start_probe(problem: Problem, state: State, plan: Plan) -> Probe:
     """The probe is some Newton steps long, or some roundings if that is more."""
     model, own, moving = plan.model, plan.model.diagonal, plan.proposal.quiescent
     floor = dot(own * plan.rounding.x, plan.rounding.x) / 64 + rounding.underflow(own, problem.eps)
-    floor += problem.eps**2 * jnp.abs(state.point.value)
+    # Along a soft direction, the gradient of a tail that f cannot show may have rounded to 0.
+    shares = (own.dtype.type(share) for share in (problem.eps / 16, problem.eps**2))
+    floor += lax.select(jnp.any(plan.soft), *shares) * jnp.abs(state.point.value)
     length = _PROBE_DISTANCE * lax.sqrt(2 * jnp.abs(plan.predicted) + floor)
     offset, force = (jnp.where(moving, length * part, 0) for part in (plan.probe, plan.force))
     if problem.box is not None:  # Variables so near a bound stay out of it.
