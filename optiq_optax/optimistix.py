@@ -154,7 +154,8 @@ class OptiQMinimiser(optimistix.AbstractMinimiser):
         solve = driver.step(problem, state.solve)
         # `BestSoFarMinimiser` returns y0, which has no derivative, unless it sees a lower value. It
         # reads them from aux. So y0 seems a little higher than it is, and a second step follows.
-        aux = _raised(*fn(y, args), wanted=state.count == 0)
+        value, aux = fn(y, args)
+        aux = _raised(value, aux, wanted=state.count == 0)
         return problem.layout.unravel(_iterate(problem, solve)), _State(solve, state.count + 1), aux
 
     def terminate(

@@ -112,10 +112,9 @@ def _advance(
     def measure() -> Search:
         left = restarts.JITTERS - search.num_grads
         noise = jnp.where(left >= 0, restarts.noise_at(state, search.target, tried), 0)
-        target = lax.select(left == 0, here + state.restart.offset, here + here)
-        target = lax.select(left > 0, restarts.jitter(state, plan, search.num_grads), target)
+        far = bounds.project(plan.reach, here + lax.select(left == 0, state.restart.offset, here))
         return search._replace(
-            target=bounds.project(plan.reach, target),
+            target=lax.select(left > 0, restarts.jitter(state, plan, search.num_grads), far),
             go_on=left > -2,
             noise=jnp.maximum(search.noise, noise),
             beside=search.settling.point.value,

@@ -160,8 +160,8 @@ class Dense(NamedTuple):
         used = jnp.any(self.soft) & (vecmat(jnp.abs(self.diagonal()), self.basis**2) > 0)
         real, flat = (own > _FLAT * eps**2) & (own < eps / 2), jnp.abs(own) <= _FLAT * eps**2
         least = used & (jnp.abs(own) == jnp.min(jnp.where(used, jnp.abs(own), jnp.inf)))
-        counts = (jnp.sum(used & kind, dtype=jnp.int32) for kind in (real, flat))
-        return Hidden(*counts, matvec(self.basis, least.astype(own.dtype)))
+        real, flat = (jnp.sum(used & kind, dtype=jnp.int32) for kind in (real, flat))
+        return Hidden(real, flat, matvec(self.basis, least.astype(own.dtype)))
 
     def matrix(self) -> Array:
         return jnp.where(self.finite, self.entries, jnp.nan)
