@@ -218,7 +218,14 @@ def test_the_value_has_its_derivative_in_a_bound_with_a_differenced_hessian(x64)
     def square(x):
         return x @ x
 
-    twice = lambda x: jax.pure_callback(lambda x: x + x, x, x, vmap_method="sequential")
+    @jax.custom_jvp
+    def twice(x):
+        return x + x
+
+    @twice.defjvp
+    def no_second_derivative(primals, tangents):
+        raise NotImplementedError
+
     square.defvjp(lambda x: (x @ x, x), lambda x, change: (change * twice(x),))
 
     def least(lower):
