@@ -193,10 +193,10 @@ def test_a_constraint_that_rounding_hides_at_the_first_minimum_is_still_met(x64)
     result = oq.minimize(
         lambda x: x[0] ** 2 + 2 * x[1] ** 2,
         [0.5, 0.5],
-        inequalities=lambda x: (x @ x) ** 2 / 16 + 1e-4 * (x @ x) - 1.0004,
+        inequalities=lambda x: (x @ x) ** 2 + 0.01 * (x @ x) - 0.0272,
     )
     assert result.success
-    assert_allclose(np.abs(result.x), [2, 0], atol=1e-8)
+    assert_allclose(np.abs(result.x), [0.4, 0], atol=1e-8)
 
 
 @pytest.mark.slow
